@@ -1,0 +1,215 @@
+"""From a call's arrays to a function that runs it: checks, planning, and the allocation of results."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from operator import call as invoke
+from typing import Any
+
+from dnnops.backends import backend_for
+from dnnops.blocked import Blocked
+from dnnops.interop import library_of
+from dnnops.interop.arguments import Argument, cleaned, common_device, is_array, storage
+from dnnops.interop.library import HOST
+from dnnops.planner import dtypes
+from dnnops.planner.layout import Layout
+from dnnops.planner.plan import SCRATCH_ALIGNMENT, Plan
+from dnnops.planner.problem import Operator, make_plan
+from dnnops.planner.tensor import Tensor
+
+Arrays = tuple[Any, ...]
+Run = Callable[[Arrays], Any]
+LARGEST_RESULT = 1 << 48  # bytes; no machine can address more
+
+
+def clean_arrays(operator: Operator, arrays: Arrays) -> Arrays:
+    *inputs, out = arrays
+    if cleaned(out, "out") is not out:
+        raise TypeError(f"out must be an ordinary array that can be written in place, got {out!r:.60}")
+    if inputs[0] is None:
+        raise TypeError(f"{operator.arrays[0]} must be an array, got None")
+    inputs = [cleaned(array, operator.array_name(place)) for place, array in enumerate(inputs)]
+    lead = storage(inputs[0])
+    library = library_of(lead)
+    for place, array in enumerate(inputs):
+        # A library that keeps its buffers to itself can neither lend one nor borrow one, so copy across.
+        other = library_of(storage(array)) if is_array(array) else library
+        if type(other) is not type(library) and (library.staged_call or other.staged_call):
+            if other.device(storage(array)) == HOST == library.device(lead):
+                inputs[place] = library.from_numpy(other.to_numpy(array), lead)
+                library_of(inputs[place])
+    return (*inputs, out)
+
+
+class Call:
+    """A checked call. Only the description of its arrays is kept, never the arrays."""
+
+    def __init__(self, operator: Operator, arrays: Arrays, options: tuple[Any, ...]) -> None:
+        names = [*map(operator.array_name, range(len(arrays) - 1)), "out"]
+        self.arguments = {
+            slot: Argument.of(array, names[slot], slot) for slot, array in enumerate(arrays) if is_array(array)
+        }
+        self.library, self.device = self.arguments[0].library, common_device(list(self.arguments.values()))
+        self.operator, self.options, self.out_slot = operator, options, len(arrays) - 1
+        inputs = [
+            self.arguments[slot].tensor if is_array(array) else array and (slot, array.spec)
+            for slot, array in enumerate(arrays[:-1])
+        ]
+        self.problem = operator.check(*inputs, *options)
+        self.outputs = [replace(y, dtype=self.library.result_type(y.dtype)) for y in self.problem.outputs]
+        if any(output.nbytes > LARGEST_RESULT for output in self.outputs):
+            raise ValueError(f"the result would be {self.outputs[0]}, which no machine can hold")
+        self.blocked_slots = {slot for slot, array in enumerate(arrays) if isinstance(array, Blocked)}
+        self.out = self.arguments.get(self.out_slot)
+        if self.out:
+            self._check_out(self.out, arrays[-1])
+
+    def _check_out(self, out: Argument, array: Any) -> None:
+        expected, given = self.outputs[0], out.tensor
+        if (given.dtype, given.shape) != (expected.dtype, expected.shape):
+            raise (ValueError if given.dtype is expected.dtype else TypeError)(f"out must be {expected}, got {given}")
+        if given.overlaps_itself:
+            raise ValueError("out is a broadcast view, so its elements share memory")
+        if self.library.staged_call:
+            self.library.begin_write(array, "out")
+        self.outputs[0] = given
+
+    def plan(self, preferred: tuple[str, ...] = (), *, aliased: bool = False) -> Plan:
+        if not self.device.has_kernels:
+            raise ValueError(f"there is no plan: on {self.device}, the operator runs its array-API reference")
+        first_slot = self.out_slot + (self.out is None)
+        return make_plan(self.problem, backend_for(self.device), first_slot, self.outputs, preferred, aliased=aliased)
+
+    def runner(self, preferred: tuple[str, ...] = ()) -> Run:
+        if not self.device.has_kernels:
+            return self._reference
+        plan = self.plan(preferred)
+        plan.backend.precompile(plan)
+        if self.library.staged_call:
+            return self._staged(plan)
+        return self._guarded(plan) if self.out else self._direct(plan)
+
+    def _is_blocked(self, output: Tensor) -> bool:
+        return bool(output.blocks) or not (self.library.has_strides or output.has_layout(Layout.plain(output.rank)))
+
+    def _finisher(self, outputs: Sequence[Tensor]) -> Callable[[Sequence[Any]], list[Any]]:
+        """A function from the buffers that were made for `outputs` to what the caller gets."""
+        export = self.library.export or (lambda buffer: buffer)
+        wrappers = [(y.layout, y.shape) if self._is_blocked(y) else None for y in outputs]
+        return lambda buffers: [
+            Blocked(export(buffer), *wrapper) if wrapper else export(buffer)
+            for buffer, wrapper in zip(buffers, wrappers, strict=True)
+        ]
+
+    def _direct(self, plan: Plan) -> Run:
+        """Allocate with the caller's library, and pass the kernels its addresses and stream."""
+        launch, stream = plan.backend.bind(plan), self.library.stream(self.device)
+        fresh = self.outputs[bool(self.out) :]
+        allocators = [self._allocator(output) for output in fresh]
+        getters = [self._address_getter(slot) for slot in range(self.out_slot + 1)]
+        address = self.library.allocated_address()
+        if len(fresh) == 1 and not (self.out or plan.scratch_bytes or plan.packings or self.library.export):
+            if not self._is_blocked(fresh[0]):
+                (allocate,) = allocators
+
+                def run_simply(arrays: Arrays) -> Any:
+                    result = allocate()
+                    launch([*map(invoke, getters, arrays), address(result), 0], stream())
+                    return result
+
+                return run_simply
+
+        scratch = Tensor.dense(dtypes.uint8, [plan.scratch_bytes + SCRATCH_ALIGNMENT])
+        allocate_scratch = self._allocator(scratch) if plan.scratch_bytes else None
+        finish = self._finisher(fresh) if self.library.export or any(map(self._is_blocked, fresh)) else None
+        backend, packings, has_out = plan.backend, plan.packings, bool(self.out)
+
+        def run(arrays: Arrays) -> Any:
+            results = [*map(invoke, allocators)]
+            addresses = [*map(invoke, getters, arrays), *map(address, results), 0]
+            if allocate_scratch:
+                workspace = allocate_scratch()
+                addresses[-1] = -(-address(workspace) & -SCRATCH_ALIGNMENT)
+            for slot, packing in packings:
+                addresses.append(arrays[slot].address(backend, packing))
+            launch(addresses, stream())
+            if finish:
+                results = finish(results)
+            if has_out:
+                results.insert(0, arrays[-1])
+            return results[0] if len(results) == 1 else tuple(results)
+
+        return run
+
+    def _allocator(self, output: Tensor) -> Callable[[], Any]:
+        if output.blocks:
+            output = Tensor.dense(output.dtype, output.layout.storage_shape(output.shape))
+        return self.library.allocator(output.dtype, output.shape, output.layout.order, self.device)
+
+    def _address_getter(self, slot: int) -> Callable[[Any], int]:
+        if slot not in self.arguments:
+            return id  # never read
+        address = self.arguments[slot].library.address
+        return (lambda array: address(array.buffer)) if slot in self.blocked_slots else address
+
+    def _guarded(self, plan: Plan) -> Run:
+        """Check `out` on each call, since neither its flags nor its address are part of the plan's key."""
+        assert self.out
+        begin_write, (low, high) = self.out.library.begin_write, self.out.tensor.span
+        out_address = self._address_getter(self.out_slot)
+        inputs = [
+            (slot, self._address_getter(slot), *argument.tensor.span)
+            for slot, argument in self.arguments.items()
+            if slot != self.out_slot
+        ]
+        usual, preferred = self._direct(plan), plan.preferred
+        aliased = functools.cache(lambda: self._direct(self.plan(preferred, aliased=True)))
+
+        def run(arrays: Arrays) -> Any:
+            begin_write(storage(arrays[-1]), "out")
+            target = out_address(arrays[-1])
+            for slot, address, first, last in inputs:
+                if low - last < address(arrays[slot]) - target < high - first:
+                    return aliased()(arrays)
+            return usual(arrays)
+
+        return run
+
+    def _staged(self, plan: Plan) -> Run:
+        launch, finish, count = plan.backend.bind(plan), self._finisher(self.outputs), len(self.outputs)
+        results = [(y.dtype, y.layout.storage_shape(y.shape) if self._is_blocked(y) else y.shape) for y in self.outputs]
+        results.append((dtypes.uint8, (plan.scratch_bytes + SCRATCH_ALIGNMENT,)))
+
+        def execute(addresses: list[int], stream: int, *packed: int) -> None:
+            launch([*addresses[:-1], -(-addresses[-1] & -SCRATCH_ALIGNMENT), *packed], stream)
+
+        def stage(packed: tuple[int, ...]) -> Callable[..., Sequence[Any]]:
+            assert self.library.staged_call
+            return self.library.staged_call(self.device, results, lambda *given: execute(*given, *packed))
+
+        stage = functools.lru_cache(maxsize=8)(stage)
+
+        def run(arrays: Arrays) -> Any:
+            packed = tuple(arrays[slot].address(plan.backend, packing) for slot, packing in plan.packings)
+            buffers = stage(packed)(*(storage(array) if is_array(array) else None for array in arrays))
+            if packed:
+                buffers[-1].block_until_ready()  # nothing else keeps the packed weights alive until they are read
+            outputs = finish(buffers[:count])
+            return outputs[0] if count == 1 else tuple(outputs)
+
+        return run
+
+    def _reference(self, arrays: Arrays) -> Any:
+        from array_api_compat import array_namespace
+
+        if self.blocked_slots or any(output.blocks for output in self.outputs):
+            raise ValueError(f"blocked layouts need a CPU or CUDA array, got one on {self.device}")
+        *inputs, out = arrays
+        results = self.problem.reference(array_namespace(inputs[0]), *inputs)
+        if self.out:
+            self.out.library.begin_write(out, "out")
+            out[...] = results[0]
+            results = (out, *results[1:])
+        return results[0] if len(results) == 1 else results

@@ -1,0 +1,74 @@
+"""Offers the CPU kernels to the planner, and runs a finished plan in one native call."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from dnnops.cpu import loader, lstm, maps, team, windows
+from dnnops.cpu.schedule import Machine
+from dnnops.cpu.target import Target, host
+from dnnops.kernels.recurrence import RecurrenceJob
+from dnnops.kernels.signature import Signature, word
+from dnnops.kernels.window import WindowJob
+from dnnops.planner.maps import MapJob
+from dnnops.planner.plan import Candidates, Plan, Runner
+from dnnops.planner.tensor import Tensor
+from dnnops.settings import available_cores
+
+CANDIDATES: dict[type, Any] = {MapJob: maps.candidates, WindowJob: windows.candidates, RecurrenceJob: lstm.candidates}
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def __init__(self, threads: int, target: Target | None = None) -> None:
+        self.machine = Machine(target or host(), threads, available_cores())
+        self.identity = f"{self.machine.target} on {self.machine.cores} cores"
+
+    def candidates(self, job: Any) -> Candidates:
+        return CANDIDATES[type(job)](self.machine, job)
+
+    def precompile(self, plan: Plan) -> None:
+        for step in plan.standby:
+            loader.precompile(Signature(step))
+
+    def bind(self, plan: Plan) -> Runner:
+        signatures = [Signature(step) for step in plan.steps]
+        arguments = [[part for value in signature.values for part in _words(value)] for signature in signatures]
+        header = 1 + len(plan.steps) * team.STEP_BYTES // 8
+        program = np.empty(header + sum(map(len, arguments)), np.int64)
+        table, position = [len(plan.steps)], header
+        for step, signature, words in zip(plan.steps, signatures, arguments, strict=True):
+            seats, share, phases = step.schedule
+            table += [loader.kernel_address(signature), program.ctypes.data + 8 * position, phases, seats, share]
+            position += len(words)
+        program[:] = table + [part for words in arguments for part in words]
+
+        native, pack = team.entry_points()[0], struct.Struct(f"{2 + plan.slots}Q").pack
+        crew, start, size = team.address, program.ctypes.data, team.size
+        seats = max((step.schedule.seats for step in plan.steps), default=1)
+
+        def run(addresses: list[int], stream: int, keep_alive: object = program) -> None:
+            if seats > 1 and size.value < seats:
+                team.grow(seats)
+            native(pack(crew, start, *addresses))
+
+        return run
+
+    def upload(self, array: np.ndarray) -> tuple[int, object]:
+        buffer = np.empty(array.nbytes + 64, np.uint8)
+        aligned = buffer[-buffer.ctypes.data % 64 :][: array.nbytes]
+        aligned[:] = array.reshape(-1).view(np.uint8)
+        return aligned.ctypes.data, buffer
+
+    def synchronize(self, stream: int) -> None:
+        pass
+
+
+def _words(value: Any) -> list[int]:
+    if isinstance(value, Tensor):
+        return [value.slot, value.offset, *(value.offset + edge for edge in value.span)]
+    return [word(value)]

@@ -1,0 +1,84 @@
+"""How a CPU kernel's work is cut into tasks, and what that is expected to cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from dnnops.cpu.target import Target
+from dnnops.kernels.language import Number, Pointer, Value, Variables, emitter, loop, minimum, typed, where
+from dnnops.planner.layout import ceil_div
+from dnnops.planner.plan import Plan
+
+CYCLES_PER_US = 3500
+BYTES_PER_US = 40_000  # one core's share of memory
+STEP_US = 0.1
+TEAM_US = 1.0  # to hand a step to the team and collect it
+LEAST_US_PER_THREAD = 3.0
+TASKS_PER_THREAD = 16  # at most; a slow or late thread loses its remaining tasks to the others
+LEAST_US_PER_TASK = 4.0
+
+
+class Machine(NamedTuple):
+    target: Target
+    threads: int
+    cores: int
+
+
+class Schedule(NamedTuple):
+    seats: int  # threads
+    share: int  # tasks for each seat, in each phase
+    phases: int = 1
+
+
+class Task(NamedTuple):
+    """Every CPU kernel's first argument."""
+
+    phase: Number
+    number: Number
+    seat: Number
+
+
+class Nest(NamedTuple):
+    """A loop nest, flattened and cut into equal runs."""
+
+    counts: tuple[Number, ...]
+    run: Number
+
+    def indices(self, task: Task) -> Iterator[list[Number]]:
+        """Loop over the task's run, counting the indices up so that no iteration divides."""
+        first = task.number * self.run
+        varying = [count for count in self.counts if isinstance(count, Value)]
+        strides = [math.prod(varying[place + 1 :]) for place in range(len(varying))]
+        counters = Variables([first // stride % count for stride, count in zip(strides, varying, strict=True)])
+        for _ in loop(first, minimum(first + self.run, math.prod(varying))):
+            current = counters.get()
+            remaining = iter(current)
+            yield [next(remaining) if isinstance(count, Value) else 0 for count in self.counts]
+            carry: Number = 1
+            for place in reversed(range(len(varying))):
+                following = current[place] + carry
+                wraps = following == varying[place]
+                current[place], carry = where(wraps, 0, following), typed(wraps, emitter().index)
+            counters.set(current)
+
+
+def launch_nest(
+    plan: Plan, machine: Machine, body: Callable[..., None], counts: Sequence[int], *arguments: Any, cycles: float, traffic: int
+) -> None:
+    """Add a step that calls body(task, nest, *arguments). A count of `Fixed(1)` is left out of the nest."""
+    compute, memory, units = cycles / CYCLES_PER_US, traffic / BYTES_PER_US, math.prod(counts)
+    serial = math.hypot(compute, memory)  # the two overlap, but never perfectly
+    seats = max(1, min(machine.threads, units, int(serial / LEAST_US_PER_THREAD)))
+    share = 1 if seats == 1 else max(1, min(TASKS_PER_THREAD, units // seats, int(serial / seats / LEAST_US_PER_TASK)))
+    nest = Nest(tuple(counts), ceil_div(units, seats * share))
+    # Kernels round differently, so the estimate that picks one ignores the thread count that was asked for.
+    sharers = max(1, min(machine.cores, units, int(serial / LEAST_US_PER_THREAD)))
+    cost = STEP_US + serial * ceil_div(units, sharers) / units + (TEAM_US if sharers > 1 else 0)
+    plan.launch(body, nest, *arguments, schedule=Schedule(seats, share), cost=cost)
+
+
+def prefetch(pointer: Pointer, *, write: bool = False, level: int = 1) -> None:
+    """Ask for the cache line at `pointer`. This never faults, so the address may lie outside the buffer."""
+    emitter().prefetch(pointer, write, level)  # type: ignore[attr-defined]

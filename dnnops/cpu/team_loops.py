@@ -1,0 +1,148 @@
+"""The thread team's native side, which numba compiles. `team` describes the memory that it works on.
+
+A step is a number of phases, each of `seats * share` tasks. Every thread starts on its own share, so that its
+caches stay useful, and then takes what others have left. No task waits for another, so the caller can finish
+a step alone, however late the workers are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.extending import intrinsic
+
+from dnnops.cpu.target import host
+from dnnops.cpu.team import (
+    ACQUIRE, ADDRESSES, ASLEEP, BUSY, CLAIMED, DONE, IDLE, LOCK, OFFERED, RELEASE, SEAT_BYTES, SEATS, SIZE, STATE, STEP,
+    STEP_BYTES, TAKEN, YIELD,
+)  # fmt: skip
+
+I64 = ir.IntType(64)
+PATIENCE = 100  # spins before taking another thread's tasks in a step of many phases
+SPINS = 1000  # spins before offering the core to other threads
+YIELDS = 300  # offers before an idle worker sleeps
+
+helper = njit(_nrt=False, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, inline="never")
+
+
+def _primitive(result: Any, emit: Callable[..., Any]) -> Any:
+    """A function of 64-bit integers that `emit(builder, *arguments)` lowers."""
+
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, arguments: Sequence[ir.Value]) -> Any:
+        return emit(builder, *(builder.extract_value(arguments[0], n) for n in range(len(arguments[0].type))))
+
+    @intrinsic
+    def primitive(_: Any, *arguments: Any) -> tuple[Any, Any]:
+        return result(types.StarArgTuple.from_types([types.int64] * len(arguments[0]))), lower
+
+    return primitive
+
+
+def _word(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    return builder.inttoptr(address, I64.as_pointer())
+
+
+def _store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
+    builder.store_atomic(value, _word(builder, address), "release", 8)
+
+
+def _call(builder: ir.IRBuilder, function: ir.Value, *arguments: ir.Value) -> None:
+    builder.call(builder.inttoptr(function, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer()), arguments)
+
+
+def _pause(builder: ir.IRBuilder, _: ir.Value) -> None:
+    if host().is_x86:
+        builder.call(builder.module.declare_intrinsic("llvm.x86.sse2.pause", (), ir.FunctionType(ir.VoidType(), [])), [])
+
+
+get = _primitive(types.int64, lambda b, at: b.load_atomic(_word(b, at), "seq_cst", 8, typ=I64))
+put = _primitive(types.void, _store)
+swap = _primitive(types.int64, lambda b, at, value: b.atomic_rmw("xchg", _word(b, at), value, "seq_cst"))
+add = _primitive(types.int64, lambda b, at, value: b.atomic_rmw("add", _word(b, at), value, "seq_cst"))
+replace = _primitive(types.boolean, lambda b, at, old, new: b.extract_value(b.cmpxchg(_word(b, at), old, new, "seq_cst"), 1))
+call = _primitive(types.void, _call)
+pause = _primitive(types.void, _pause)
+
+
+@helper
+def serve(team: int, seat: int) -> None:
+    """Take part in the team's current step."""
+    step, addresses = get(team + STEP), get(team + ADDRESSES)
+    kernel, words, phases, seats, share = get(step), get(step + 8), get(step + 16), get(step + 24), get(step + 32)
+    phase, eager = get(team + DONE) // (seats * share), phases == 1
+    while phase < phases:
+        goal, first, stolen = (phase + 1) * seats * share, phase * share, False
+        for turn in range(seats):
+            if turn == 1 and not eager:
+                for _ in range(PATIENCE):
+                    if get(team + DONE) >= goal:
+                        break
+                    pause(0)
+            if turn and get(team + DONE) >= goal:
+                break
+            owner = seat + turn - (seats if seat + turn >= seats else 0)
+            counter, finished = team + SEATS + owner * SEAT_BYTES + CLAIMED, 0
+            claimed = get(counter)
+            while claimed < first + share:
+                if replace(counter, claimed, claimed + 1):
+                    call(kernel, words, addresses, phase, owner * share + claimed - first, seat)
+                    finished += 1
+                claimed = get(counter)
+            if finished:
+                add(team + DONE, finished)
+                stolen = stolen or turn > 0
+        phase, eager, spins = phase + 1, stolen, 0
+        while phase < phases and get(team + DONE) < goal:
+            spins += 1
+            call(get(team + YIELD)) if spins > SPINS else pause(0)
+
+
+def work(team: int, seat: int) -> None:
+    """A worker's whole life."""
+    mine, idle = team + SEATS + seat * SEAT_BYTES, 0
+    while True:
+        if get(mine + STATE) == OFFERED and replace(mine + STATE, OFFERED, TAKEN):
+            serve(team, seat)
+            put(mine + STATE, IDLE)
+            idle = 0
+        elif idle < SPINS + YIELDS:
+            idle += 1
+            call(get(team + YIELD)) if idle > SPINS else pause(0)
+        else:
+            swap(mine + ASLEEP, 1)
+            # Whoever clears the flag settles it: the caller by releasing the lock, this thread by staying up.
+            if get(mine + STATE) != OFFERED or swap(mine + ASLEEP, 0) == 0:
+                call(get(team + ACQUIRE), get(mine + LOCK), 1)
+            idle = 0
+
+
+def run(addresses: int) -> None:
+    """Run a program. `addresses` holds the team, the program, and then each slot's buffer."""
+    team, program = get(addresses), get(addresses + 8)
+    for step in range(program + 8, program + 8 + get(program) * STEP_BYTES, STEP_BYTES):
+        seats = get(step + 24)
+        if seats == 1 or seats > get(team + SIZE) or swap(team + BUSY, 1):  # a busy team leaves the caller alone
+            for phase in range(get(step + 16)):
+                for task in range(seats * get(step + 32)):
+                    call(get(step), get(step + 8), addresses + 16, phase, task, 0)
+            continue
+        put(team + STEP, step), put(team + ADDRESSES, addresses + 16), put(team + DONE, 0)
+        first, last = team + SEATS + SEAT_BYTES, team + SEATS + seats * SEAT_BYTES
+        for theirs in range(team + SEATS, last, SEAT_BYTES):
+            put(theirs + CLAIMED, 0)
+        for theirs in range(first, last, SEAT_BYTES):
+            put(theirs + STATE, OFFERED)
+        swap(team + BUSY, 1)  # a full fence: the offers must be visible before the flags are read
+        for theirs in range(first, last, SEAT_BYTES):
+            if get(theirs + ASLEEP) and swap(theirs + ASLEEP, 0):
+                call(get(team + RELEASE), get(theirs + LOCK))
+        serve(team, 0)
+        for theirs in range(first, last, SEAT_BYTES):
+            spins = 0
+            while get(theirs + STATE) != IDLE and not replace(theirs + STATE, OFFERED, IDLE):
+                spins += 1
+                call(get(team + YIELD)) if spins > SPINS else pause(0)
+        put(team + BUSY, 0)

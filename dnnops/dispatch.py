@@ -1,0 +1,57 @@
+"""The one way through: every operator calls `call`, which finds or makes the plan and runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from dnnops.interop import signatures
+from dnnops.planner.problem import Operator
+from dnnops.planner.store import remember, runners
+
+Arrays = tuple[Any, ...]
+
+# While this is set, it receives each call in place of the kernels. `explain` uses it, and so can a tracer.
+interceptor: ContextVar[Callable[[Operator, Arrays, Any], Any] | None] = ContextVar("interceptor", default=None)
+_intercepting = interceptor.get
+
+
+def call(operator: Operator, arrays: Arrays, options: tuple[Any, ...]) -> Any:
+    """Run `operator`. `arrays` holds its inputs, which may be None or a `Snapshot`, and then `out` or None."""
+    intercept = _intercepting()
+    if intercept is not None:
+        return intercept(operator, arrays, options)
+    try:
+        key = [operator, options]
+        for array in arrays:
+            key.append(array if array is None else signatures[type(array)](array))
+        run = runners[tuple(key)]
+    except (KeyError, TypeError, RuntimeError):  # a new signature, an option that is a list, or a sparse tensor
+        run = None
+    return _first_call(operator, arrays, options) if run is None else run(arrays)
+
+
+def _first_call(operator: Operator, arrays: Arrays, options: tuple[Any, ...]) -> Any:
+    from dnnops.calls import Call, clean_arrays
+    from dnnops.tuning import tuned_choice
+
+    arrays, options = clean_arrays(operator, arrays), frozen(options)
+    key = (operator, options, *(array if array is None else signatures[type(array)](array) for array in arrays))
+    run = runners.get(key)
+    if run is None:
+        checked = Call(operator, arrays, options)
+        run = checked.runner(tuned_choice(checked, arrays))
+        remember(key, run)
+    return run(arrays)
+
+
+def frozen(option: Any) -> Any:
+    """`option` in plain immutable Python, so that a key can never go stale."""
+    if hasattr(option, "tolist"):
+        option = option.tolist()
+    if isinstance(option, tuple | list | range):
+        return tuple(map(frozen, option))
+    if option is None or isinstance(option, int | float | str):
+        return option
+    raise TypeError(f"options must be numbers, strings, or sequences of them; got {option!r}")

@@ -1,0 +1,36 @@
+"""PyTorch's conventions that several of its functions share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from dnnops.interop import library_of
+from dnnops.planner.tensor import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# What torch.autocast does to a function's arguments on each kind of device.
+LOWER_PRECISION = {"cpu": "lower", "cuda": "lower"}
+FLOAT32_ON_CPU = {"cpu": "float32"}
+
+
+def autocast(policy: dict[str, str], *arrays: Any) -> tuple[Any, ...]:
+    return library_of(arrays[0]).autocast(arrays, policy)
+
+
+def channels_first(x: Tensor, rank: int) -> str:
+    """The `data_format` of a batched or an unbatched input with `rank` spatial axes."""
+    if x.rank - rank not in (1, 2):
+        raise ValueError(f"input must have {rank + 1} or {rank + 2} axes, got {x}")
+    return "NC"[rank - x.rank :] + "DHW"[-rank:]
+
+
+def named(name: str, rank: int) -> Callable[[Function], Function]:
+    def rename(function: Function) -> Function:
+        function.__name__ = function.__qualname__ = f"{name}{rank}d"
+        function.__module__ = "dnnops.functional"
+        function.__doc__ = f"As `torch.nn.functional.{function.__name__}`. {function.__doc__ or ''}".strip()
+        return function
+
+    return rename

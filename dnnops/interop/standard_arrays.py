@@ -1,0 +1,63 @@
+"""Arrays of any other array-API library. Those in host memory are read through DLPack."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from array_api_compat import array_namespace, device
+
+from dnnops.interop.library import HOST, Device, Library
+from dnnops.interop.numpy_arrays import NumpyArrays, data_address
+from dnnops.planner import dtypes
+from dnnops.planner.dtypes import DType
+from dnnops.planner.tensor import Tensor
+
+DLPACK_CPU = 1
+_numpy = NumpyArrays()
+
+
+def _view(array: Any) -> np.ndarray:
+    return np.from_dlpack(array, copy=False)
+
+
+class StandardArrays(Library):
+    def __init__(self, example: Any) -> None:
+        self.xp = array_namespace(example)
+        self.export = getattr(self.xp, "from_dlpack", None)
+
+    def signature(self, array: Any) -> Hashable:
+        return type(array), self.device(array), self.describe(array)
+
+    def describe(self, array: Any) -> Tensor:
+        if self.device(array) == HOST:
+            return _numpy.describe(_view(array))
+        if not all(isinstance(size, int) for size in array.shape):
+            raise ValueError(f"every size of an array must be known, got shape {array.shape}")
+        return Tensor.dense(dtypes.named(str(array.dtype).rpartition(".")[2]), array.shape)
+
+    def device(self, array: Any) -> Device:
+        in_host_memory = hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] == DLPACK_CPU
+        # Results come back on the library's default device, so kernels serve that one alone.
+        if in_host_memory and device(array) == device(self.xp.empty(0)):
+            return HOST
+        return Device(f"{self.xp.__name__} device {device(array)}")
+
+    def address(self, array: Any) -> int:
+        return data_address(_view(array))
+
+    def allocator(self, dtype: DType, shape: Sequence[int], order: Sequence[int], device: Device) -> Callable[[], Any]:
+        return _numpy.allocator(dtype, shape, order, HOST)
+
+    def allocated_address(self) -> Callable[[Any], int]:
+        return data_address
+
+    def begin_write(self, array: Any, name: str) -> None:
+        _numpy.begin_write(_view(array), name)
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return np.from_dlpack(array, device="cpu") if hasattr(array, "__dlpack__") else np.asarray(array)
+
+    def from_numpy(self, values: np.ndarray, like: Any) -> Any:
+        return self.xp.asarray(values, device=device(like))

@@ -1,0 +1,88 @@
+"""PyTorch tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from dnnops.interop.library import HOST, Device, Library
+from dnnops.planner import dtypes
+from dnnops.planner.dtypes import DType
+from dnnops.planner.layout import Layout
+from dnnops.planner.tensor import ALIGNMENT, Tensor
+
+
+class TorchTensors(Library):
+    address = staticmethod(torch.Tensor.data_ptr)
+
+    def signature(self, array: torch.Tensor) -> Hashable:
+        return (
+            array.dtype,
+            array.shape,
+            array.stride(),
+            array.is_cpu or (array.device, array.data_ptr() % ALIGNMENT),
+            array.is_neg(),
+            array.requires_grad and torch.is_grad_enabled(),
+        )
+
+    def describe(self, array: torch.Tensor) -> Tensor:
+        dtype = dtypes.named(str(array.dtype).removeprefix("torch."))
+        skew = array.data_ptr() % ALIGNMENT if self.device(array).kind == "cuda" else 0
+        return Tensor(dtype, tuple(array.shape), array.stride(), skew=skew)
+
+    def device(self, array: torch.Tensor) -> Device:
+        if array.is_cuda and torch.version.hip is None:
+            return Device("cuda", array.get_device())
+        return HOST if array.is_cpu else Device(str(array.device))
+
+    def clean(self, array: torch.Tensor, name: str) -> torch.Tensor:
+        if array.layout is not torch.strided or array.is_nested:
+            raise TypeError(f"{name} must be a dense tensor, got a {'nested' if array.is_nested else array.layout} one")
+        if array.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires gradients, which dnnops does not compute: detach it, or call under torch.no_grad()"
+            )
+        return array.resolve_conj().resolve_neg()
+
+    def allocator(self, dtype: DType, shape: Sequence[int], order: Sequence[int], device: Device) -> Callable[[], Any]:
+        strides, kind = Layout(tuple(order)).strides(tuple(shape)), getattr(torch, dtype.name)
+        return functools.partial(torch.empty_strided, shape, strides, dtype=kind, device=torch.device(str(device)))
+
+    def stream(self, device: Device) -> Callable[[], int]:
+        # Triton launches through this function too. The public one builds a Python object, at ten times the cost.
+        return int if device == HOST else functools.partial(torch._C._cuda_getCurrentRawStream, device.number)
+
+    def begin_write(self, array: torch.Tensor, name: str) -> None:
+        torch.autograd.graph.increment_version(array)
+
+    def autocast(self, arrays: tuple[Any, ...], policy: dict[str, str]) -> tuple[Any, ...]:
+        kind = "cuda" if arrays[0].is_cuda else "cpu"
+        if not (kind in policy and torch.is_autocast_enabled(kind)):
+            return arrays
+        dtype = torch.get_autocast_dtype(kind) if policy[kind] == "lower" else torch.float32
+        eligible = (torch.float32, torch.float16, torch.bfloat16)
+        return tuple(array.to(dtype) if getattr(array, "dtype", None) in eligible else array for array in arrays)
+
+    def to_numpy(self, array: torch.Tensor) -> np.ndarray:
+        return (array.float() if array.dtype is torch.bfloat16 else array).numpy(force=True)
+
+    def from_numpy(self, values: np.ndarray, like: Any) -> torch.Tensor:
+        return torch.tensor(values, device="cpu").to(like.device, non_blocking=True)
+
+
+class WrapperTensors(TorchTensors):
+    """Subclasses that intercept PyTorch's kernels, such as fake and distributed tensors, own no memory."""
+
+    def signature(self, array: torch.Tensor) -> Hashable:
+        return type(array), array.dtype, array.shape, array.device, array.requires_grad and torch.is_grad_enabled()
+
+    def device(self, array: torch.Tensor) -> Device:
+        return Device(type(array).__name__)
+
+
+def library_for(kind: type[torch.Tensor]) -> Library:
+    return TorchTensors() if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else WrapperTensors()

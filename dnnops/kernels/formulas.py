@@ -1,0 +1,115 @@
+"""Scalar formulas. Each takes a namespace `xp`, so one text serves CPU vectors, CUDA threads and the references."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from dnnops.kernels.functions import polynomial
+from dnnops.kernels.language import Number
+
+# Chebyshev fits of P in  cdf(-a) = exp(-a*a/2) * t * P(t - 1/2),  t = 4 / (4 + a),  by the bits of the float type.
+_NORMAL_TAIL = {
+    32: (0.18882129313624557, 0.3039486024999062, 0.38713414845649313, 0.37302123500298995, 0.24176206489859445,
+         0.06067466257010222, -0.0589223518083758, -0.051338010055764244, 0.02783552135369782),
+    64: (0.18882128260393788, 0.3039483209859455, 0.3871374007422045, 0.3730437159195472, 0.2415862995655013,
+         0.06032151170484696, -0.05567507799056408, -0.052186188978941526, 0.008534039262542729,
+         0.02958009900761498, -0.000488554912131091, -0.01799307711607577, 0.0007338142534807293,
+         0.012112650405959201, -0.002571232191159359, -0.008281420940963517, 0.004348902024750654,
+         0.004702232270523042, -0.00494692518758364, -0.0009536561958983414, 0.003087661159319877,
+         -0.0011521926588516777),
+}  # fmt: skip
+
+
+def sigmoid(xp: Any, x: Number) -> Number:
+    return xp.reciprocal(1 + xp.exp(-x))
+
+
+def prelu(xp: Any, x: Number, slope: Number) -> Number:
+    return xp.where(x >= 0, x, x * slope)
+
+
+def normal_cdf(xp: Any, x: Number) -> Number:
+    t = xp.reciprocal(1 + 0.25 * xp.abs(x))
+    tail = xp.exp(-0.5 * x * x) * t * polynomial(t - 0.5, _NORMAL_TAIL[xp.finfo(x.dtype).bits])
+    return xp.where(x < 0, tail, 1 - tail)
+
+
+def _gated(xp: Any, x: Number, gate: Number) -> Number:
+    """x * gate, except that a closed gate gives zero even for an infinite x."""
+    return xp.where(gate == 0, gate, x * gate)
+
+
+def _hardsigmoid(xp: Any, x: Number, slope: Number, offset: Number) -> Number:
+    return xp.clip(x * slope + offset, 0, 1)
+
+
+def _gelu_tanh(xp: Any, x: Number) -> Number:
+    return _gated(xp, x, sigmoid(xp, x * (1 + 0.044715 * x * x) * math.sqrt(8 / math.pi)))
+
+
+def _mish(xp: Any, x: Number) -> Number:
+    grown = xp.exp(xp.clip(x, None, 20))
+    twice = grown * (grown + 2)
+    return _gated(xp, x, xp.divide(twice, twice + 2))  # tanh(log(1 + grown))
+
+
+class Formula(NamedTuple):
+    function: Callable[..., Number]  # of xp, x and the parameters
+    defaults: tuple[float, ...] = ()
+
+
+ACTIVATIONS = {
+    "identity": Formula(lambda xp, x: x),
+    "relu": Formula(lambda xp, x: xp.clip(x, 0, None)),
+    "relu6": Formula(lambda xp, x: xp.clip(x, 0, 6)),
+    "leaky_relu": Formula(prelu, (0.01,)),
+    "clip": Formula(lambda xp, x, low, high: xp.clip(x, low, high), (-1.0, 1.0)),
+    "elu": Formula(lambda xp, x, alpha: xp.where(x > 0, x, alpha * xp.expm1(xp.clip(x, None, 0))), (1.0,)),
+    "sigmoid": Formula(sigmoid),
+    "tanh": Formula(lambda xp, x: xp.tanh(x)),
+    "silu": Formula(lambda xp, x: _gated(xp, x, sigmoid(xp, x))),
+    "gelu": Formula(lambda xp, x: _gated(xp, x, normal_cdf(xp, x))),
+    "gelu_tanh": Formula(_gelu_tanh),
+    "mish": Formula(_mish),
+    "hardsigmoid": Formula(_hardsigmoid, (1 / 6, 0.5)),
+    "hardswish": Formula(lambda xp, x, a, b: _gated(xp, x, _hardsigmoid(xp, x, a, b)), (1 / 6, 0.5)),
+}
+
+
+def for_namespace(parameter: Number) -> Number:
+    """A run-time parameter is a NumPy scalar until a kernel binds it, and a reference wants a Python number."""
+    return parameter.item() if hasattr(parameter, "item") else parameter
+
+
+class Activation(NamedTuple):
+    """A row of ACTIVATIONS with its parameters. It serves as a map formula and as a kernel's epilogue."""
+
+    name: str = "identity"
+    parameters: tuple[Number, ...] = ()
+
+    def __call__(self, xp: Any, x: Number) -> Number:
+        return ACTIVATIONS[self.name].function(xp, x, *map(for_namespace, self.parameters))
+
+
+class ScaleShift(NamedTuple):
+    def __call__(self, xp: Any, x: Number, scale: Number, shift: Number = None) -> Number:
+        return x * scale if shift is None else x * scale + shift
+
+
+class Prelu(NamedTuple):
+    def __call__(self, xp: Any, x: Number, slope: Number) -> Number:
+        return prelu(xp, x, slope)
+
+
+class ResponseNorm(NamedTuple):
+    """LRN's x * (k + scale * sum_of_squares) ** exponent."""
+
+    k: Number
+    scale: Number
+    exponent: Number  # a Python float is compiled in
+
+    def __call__(self, xp: Any, sum_of_squares: Number, x: Number) -> Number:
+        k, scale, exponent = map(for_namespace, self)
+        return x * xp.pow(sum_of_squares * scale + k, exponent)

@@ -1,0 +1,73 @@
+"""The calling convention: which of a step's arguments are compiled in, and which are passed as 8-byte words.
+
+Arguments are nested tuples. A `Tensor` arrives in the kernel as a `Pointer`; an `int` or a NumPy scalar arrives
+as a `Value`. Everything else (`Fixed`, `float`, `str`, a reducer) stays as it is and selects the variant.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dnnops.planner import dtypes
+from dnnops.planner.dtypes import DType
+from dnnops.planner.plan import Step
+from dnnops.planner.tensor import Tensor
+
+NARROW_LIMIT = 1 << 30  # indices below this leave room in 32 bits for a tile's overhang
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """Stands for a run-time argument. `dtype` is None for an index."""
+
+    dtype: DType | None
+    is_pointer: bool = False
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if not isinstance(tree, tuple):
+        return function(tree)
+    children = [map_leaves(function, child) for child in tree]
+    return tree._make(children) if hasattr(tree, "_make") else tuple(children)
+
+
+class Signature:
+    """A step's arguments, split into the kernel variant and the values that it is called with."""
+
+    def __init__(self, step: Step) -> None:
+        self.body = step.body
+        self.values: list[Any] = []
+        self.template = map_leaves(self._extract, step.arguments)
+        extents = [
+            (value.span[1] - value.span[0]) // value.dtype.size if isinstance(value, Tensor) else abs(value)
+            for value in self.values
+            if not isinstance(value, np.generic)
+        ]
+        self.wide = max(extents) >= NARROW_LIMIT
+        self.key = f"{step.body.__module__}.{step.body.__name__}{self.template!r} wide={self.wide}"
+
+    def _extract(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            parameter = Parameter(leaf.dtype, is_pointer=True)
+        elif isinstance(leaf, np.generic):
+            parameter = Parameter(dtypes.BY_NAME[leaf.dtype.name])
+        elif type(leaf) is int:
+            parameter = Parameter(None)
+        else:
+            return leaf
+        self.values.append(leaf)
+        return parameter
+
+    def trace(self, bind: Callable[[Parameter], Any], *leading: Any) -> None:
+        """Call the kernel's body, with `bind` supplying each run-time argument in the order of `values`."""
+        arguments = map_leaves(lambda leaf: bind(leaf) if isinstance(leaf, Parameter) else leaf, self.template)
+        self.body(*leading, *arguments)
+
+
+def word(value: int | np.generic) -> int:
+    """A scalar argument as a signed 8-byte word, with a narrower type's bits in the low end."""
+    return value if isinstance(value, int) else int(value.view(f"i{value.itemsize}"))

@@ -1,0 +1,1 @@
+"""One module per operator family: its signature, checks, shape rule, lowering and array-API reference."""

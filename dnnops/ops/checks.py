@@ -1,0 +1,79 @@
+"""Checks of options. Plans are cached by value, so anything equal to a valid option (2.0 for 2) is valid too."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from dnnops.kernels.formulas import ACTIVATIONS, Activation
+from dnnops.planner.dtypes import FLOATS, DType
+from dnnops.planner.tensor import Tensor
+
+LARGEST_INTEGER = (1 << 31) - 1
+
+
+def integer(value: Any, name: str, least: int = 1) -> int:
+    if not isinstance(value, int | float) or (isinstance(value, float) and not value.is_integer()):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not least <= value <= LARGEST_INTEGER:
+        raise ValueError(f"{name} must be from {least} to {LARGEST_INTEGER}, got {value}")
+    return int(value)
+
+
+def per_axis(value: Any, name: str, rank: int) -> tuple[Any, ...]:
+    values = value if isinstance(value, tuple) else (value,)
+    if len(values) not in (1, rank):
+        raise ValueError(f"{name} must be one value, or one for each of the {rank} spatial axes; got {value!r}")
+    return values * (rank // len(values))
+
+
+def integers(value: Any, name: str, rank: int, least: int = 1) -> tuple[int, ...]:
+    return tuple(integer(item, name, least) for item in per_axis(value, name, rank))
+
+
+def real(value: Any, name: str, least: float = -math.inf, *, finite: bool = True) -> float:
+    if not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not value >= least or (finite and not abs(value) <= 1e308):
+        bound = f" of at least {least}" if least > -math.inf else ""
+        raise ValueError(f"{name} must be a {'finite ' * finite}number{bound}, got {value}")
+    return float(value)
+
+
+def flag(value: Any, name: str) -> bool:
+    if value not in (False, True):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def one_of(value: Any, name: str, choices: Collection[str]) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+    return value
+
+
+def dtype_among(tensor: Tensor, name: str, dtypes: Collection[DType] = FLOATS) -> None:
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {', '.join(map(str, dtypes))}; got {tensor.dtype}")
+
+
+def weights(tensor: Tensor, name: str) -> None:
+    """Weights may be integers, as a Python list such as [1, 2] gives. All are cast to the input's type."""
+    if tensor.dtype.kind not in "fiu":
+        raise TypeError(f"{name} must have a real number dtype, got {tensor.dtype}")
+    if tensor.blocks:
+        raise TypeError(f"{name} must be a plain array, got a Blocked")
+
+
+def activation(value: Any, name: str = "activation") -> tuple[Any, ...]:
+    """A name in ACTIVATIONS, or a tuple of a name and its parameters, as that tuple with the defaults filled in."""
+    label, *given = value if isinstance(value, tuple) and value else (value or "identity",)
+    defaults = ACTIVATIONS[one_of(label, name, ACTIVATIONS)].defaults
+    if len(given) > len(defaults):
+        raise ValueError(f"{name} {label!r} takes at most {len(defaults)} parameters, got {len(given)}")
+    return label, *(real(item, f"a parameter of {name}", finite=False) for item in given), *defaults[len(given) :]
+
+
+def bind_activation(checked: tuple[Any, ...], dtype: DType) -> Activation:
+    return Activation(checked[0], tuple(map(dtype.scalar, checked[1:])))

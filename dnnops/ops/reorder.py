@@ -1,0 +1,64 @@
+"""Copies between memory layouts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from dnnops.dispatch import call
+from dnnops.ops import checks
+from dnnops.ops.spatial import Format
+from dnnops.planner import dtypes, maps
+from dnnops.planner.layout import Layout
+from dnnops.planner.plan import Plan
+from dnnops.planner.problem import Operator, Problem
+from dnnops.planner.tensor import Tensor
+
+
+def reorder(x: Any, layout: str, *, data_format: str | None = None, out: Any = None) -> Any:
+    """A copy of `x` with the same logical shape, laid out in memory as `layout` says.
+
+    `layout` is a oneDNN tag ("nchw", "nhwc", "nChw16c", "ABcd16b16a") or a clDNN name ("byxf_af32"). The result is a
+    `Blocked` if strides cannot describe it. A tag's letters take the axes as N, C and then the spatial ones, which is
+    also a `Blocked`'s logical order. If plain arrays have theirs in another order, `data_format` names it.
+    """
+    return call(REORDER, (x, out), (layout, data_format))
+
+
+def check_reorder(x: Tensor, layout: Any, data_format: Any) -> Reorder:
+    checks.dtype_among(x, "x", dtypes.BY_NAME.values())
+    target = Layout.parse(layout)
+    form = Format(tuple(range(x.rank)))
+    if data_format is not None:
+        named = Format.parse(data_format, x, {}, least_spatial=0)
+        form = Format(tuple(axis for axis in named.axes if axis is not None))
+    if len(target.order) != x.rank:
+        raise ValueError(f"layout {layout!r} has {len(target.order)} axes, but x is {x}")
+    return Reorder(x, target, form)
+
+
+REORDER = Operator(("x",), check_reorder)
+
+
+@dataclass(frozen=True)
+class Reorder(Problem):
+    x: Tensor
+    layout: Layout
+    form: Format
+
+    def __str__(self) -> str:
+        return f"reorder {self.x} from {self._canonical(self.x).layout} to {self.layout}"
+
+    def _canonical(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.blocks else self.form.canonical(tensor)
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        result = Tensor.dense(self.x.dtype, self._canonical(self.x).shape, self.layout)
+        return (result if result.blocks else self.form.callers(result),)
+
+    def lower(self, plan: Plan, *outputs: Tensor) -> None:
+        maps.copy(plan, self._canonical(outputs[0]), self._canonical(self.x))
+
+    def reference(self, xp: Any, *arrays: Any) -> tuple[Any, ...]:
+        return (xp.asarray(arrays[0], copy=True),)  # the array API has no memory order

@@ -1,0 +1,1 @@
+"""Layouts, window geometry and the choice between kernels. Pure Python: nothing here needs a compiler."""

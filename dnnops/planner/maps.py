@@ -1,0 +1,167 @@
+"""Element-wise work, and the copies between layouts that are its simplest case."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from dnnops.planner.dtypes import DType
+from dnnops.planner.layout import Layout, round_up
+from dnnops.planner.plan import Plan
+from dnnops.planner.tensor import Tensor
+
+LEAST_RANK = 3  # shorter nests are padded, so that a batch of one runs the same kernel as a larger one
+
+
+class Copy(NamedTuple):
+    def __call__(self, xp: Any, value: Any) -> Any:
+        return value
+
+
+class Zero(NamedTuple):
+    def __call__(self, xp: Any) -> int:
+        return 0
+
+
+class MapJob(NamedTuple):
+    """output = formula(xp, *inputs) over plain views of one shape, with the output's axes in memory order."""
+
+    formula: Any
+    output: Tensor
+    inputs: tuple[Tensor, ...]
+
+    @property
+    def traffic(self) -> int:
+        """The bytes that must move."""
+        return sum(min(tensor.nbytes, tensor.span[1] - tensor.span[0]) for tensor in (self.output, *self.inputs))
+
+
+def apply(plan: Plan, formula: Any, output: Tensor, *inputs: Tensor) -> None:
+    """Add steps that set output = formula(*inputs). Plain inputs broadcast, and any of the tensors may be blocked."""
+    if not output.size:
+        return
+    tensors = [output, *(tensor if tensor.blocks else tensor.broadcast(output.shape) for tensor in inputs)]
+    blocked = next((tensor for tensor in tensors if tensor.blocks), output)
+    with plan.scope():
+        for place, tensor in enumerate(tensors):
+            if tensor.blocks and tensor.blocks != blocked.blocks:
+                tensors[place] = converted(plan, tensor, Layout(tensor.layout.order))
+        for views in _boxes(tensors, blocked, [(0, size) for size in output.shape]):
+            _solve(plan, formula, views)
+    clear_tails(plan, output)
+
+
+def copy(plan: Plan, output: Tensor, source: Tensor) -> None:
+    if output.dtype is source.dtype:
+        output, source = output.as_bits(), source.as_bits()
+    apply(plan, Copy(), output, source)
+
+
+def converted(plan: Plan, tensor: Tensor, layout: Layout, dtype: DType | None = None) -> Tensor:
+    """`tensor` if it has this layout and type already, else a copy in scratch that does."""
+    dtype = dtype or tensor.dtype
+    if tensor.dtype is dtype and tensor.has_layout(layout):
+        return tensor
+    result = plan.scratch(dtype, tensor.shape, layout)
+    _named(plan, f"reorder {tensor} to {layout}", result, tensor)
+    return result
+
+
+def staged(plan: Plan, output: Tensor, layout: Layout) -> Tensor:
+    """Where a kernel that needs `layout` should write `output`. Pass both to `deliver` afterwards."""
+    return output if output.has_layout(layout) else plan.scratch(output.dtype, output.shape, layout)
+
+
+def deliver(plan: Plan, output: Tensor, written: Tensor) -> None:
+    if written is output:
+        clear_tails(plan, output)
+    else:
+        _named(plan, f"reorder {output} to {output.layout}", output, written)
+
+
+def clear_tails(plan: Plan, tensor: Tensor) -> None:
+    """Zero the padding that fills up the last block of each blocked axis."""
+    if tensor.blocks:
+        padded = [round_up(size, tensor.layout.block(axis)) for axis, size in enumerate(tensor.shape)]
+        for axis, size in enumerate(tensor.shape):
+            ranges = [(size if other == axis else 0, stop) for other, stop in enumerate(padded)]
+            for views in _boxes([tensor.as_bits()], tensor, ranges):
+                _solve(plan, Zero(), views)
+
+
+def _named(plan: Plan, name: str, output: Tensor, source: Tensor) -> None:
+    plan.choose([(name, lambda trial: copy(trial, output, source))])
+
+
+def _solve(plan: Plan, formula: Any, views: Sequence[Tensor]) -> None:
+    """Sort the axes by the output's strides, and merge neighbours that every view steps through evenly."""
+    shape, output_strides = views[0].shape, views[0].strides
+    sizes: list[int] = []
+    strides: list[list[int]] = []
+    for axis in sorted(range(len(shape)), key=lambda axis: -abs(output_strides[axis])):
+        steps = [view.strides[axis] for view in views]
+        if shape[axis] == 1:
+            continue
+        if strides and strides[-1] == [step * shape[axis] for step in steps]:
+            sizes[-1], strides[-1] = sizes[-1] * shape[axis], steps
+        else:
+            sizes.append(shape[axis])
+            strides.append(steps)
+    if not sizes:
+        sizes, strides = [1], [[1] * len(views)]
+    padding = max(LEAST_RANK - len(sizes), 0)
+    output, *inputs = (
+        view.view([1] * padding + sizes, [0] * padding + [steps[place] for steps in strides])
+        for place, view in enumerate(views)
+    )
+    plan.solve(MapJob(formula, output, tuple(inputs)))
+
+
+def _boxes(tensors: Sequence[Tensor], blocked: Tensor, ranges: Sequence[tuple[int, int]]) -> Iterator[list[Tensor]]:
+    """Cover the index `ranges` with boxes that are plain strided views in every tensor.
+
+    An index on a blocked axis is a number with one digit per block, and a box is a range of one digit with
+    all the later digits free. Each tensor is plain, or blocked as `blocked` is.
+    """
+    if not blocked.blocks:
+        yield list(tensors)
+        return
+    blocks = blocked.blocks
+    inner = [math.prod(size for _, size in blocks[place + 1 :]) for place in range(len(blocks))]
+    digits = []  # per axis: each digit's weight, and its stride in each tensor
+    for axis in range(blocked.rank):
+        places = [place for place, (owner, _) in enumerate(blocks) if owner == axis]
+        weights = [math.prod(blocks[place][1] for place in places[first:]) for first in range(len(places) + 1)]
+        steps = [
+            [tensor.strides[axis], *(inner[place] for place in places)]
+            if tensor.blocks
+            else [weight * tensor.strides[axis] for weight in weights]
+            for tensor in tensors
+        ]
+        digits.append((weights, steps))
+    per_axis = [_digit_ranges(*bounds, weights) for bounds, (weights, _) in zip(ranges, digits, strict=True)]
+    for box in itertools.product(*per_axis):
+        firsts, counts = zip(*itertools.chain(*box), strict=True)
+        views = []
+        for place, tensor in enumerate(tensors):
+            strides = [stride for _, steps in digits for stride in steps[place]]
+            start = sum(first * stride for first, stride in zip(firsts, strides, strict=True))
+            views.append(replace(tensor, blocks=()).view(counts, strides, start))
+        yield views
+
+
+def _digit_ranges(start: int, stop: int, weights: Sequence[int]) -> list[list[tuple[int, int]]]:
+    """Cut [start, stop) into pieces, each given as (first, count) for every digit."""
+    pieces = []
+    while start < stop:
+        place = next(p for p, weight in enumerate(weights) if start % weight == 0 and start + weight <= stop)
+        limit = min(stop, round_up(start + 1, weights[place - 1])) if place else stop
+        count = (limit - start) // weights[place]
+        firsts = [(start % weights[p - 1] if p else start) // weight for p, weight in enumerate(weights)]
+        counts = [1] * place + [count] + [weights[p - 1] // weights[p] for p in range(place + 1, len(weights))]
+        pieces.append(list(zip(firsts, counts, strict=True)))
+        start += count * weights[place]
+    return pieces

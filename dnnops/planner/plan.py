@@ -1,0 +1,183 @@
+"""Plans, and the search that builds them: every candidate states a cost or declines with a reason."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from dnnops.planner.dtypes import DType
+from dnnops.planner.layout import Layout, round_up
+from dnnops.planner.tensor import Tensor
+
+SCRATCH_ALIGNMENT = 256
+Runner = Callable[[list[int], int], None]  # takes each slot's address, and the stream
+Candidates = Iterable[tuple[str, Callable[["Plan"], None]]]
+
+
+class Fixed(int):
+    """An integer that a kernel is compiled for. A plain `int` argument is passed at run time instead."""
+
+
+class Decline(Exception):
+    """Raised by a candidate that cannot solve the problem. The message is the reason."""
+
+
+class Step(NamedTuple):
+    """One kernel call. `kernels.signature` says which parts of `arguments` are compiled in."""
+
+    body: Callable[..., None]
+    arguments: tuple[Any, ...]
+    schedule: Any  # the backend's record of how the work is spread over threads
+    cost: float  # microseconds
+
+
+class Packing(Protocol):
+    """A hashable recipe that lays constant weights out for one kernel."""
+
+    def pack(self, weights: Any) -> np.ndarray: ...
+
+
+class Backend(Protocol):
+    name: str
+    identity: str  # tells apart any two devices whose timings may differ
+
+    def candidates(self, job: Any) -> Candidates:
+        """The ways in which this backend can run `job`."""
+
+    def precompile(self, plan: Plan) -> None:
+        """Put the plan's standby kernels into the cache."""
+
+    def bind(self, plan: Plan) -> Runner:
+        """Compile or load the plan's kernels."""
+
+    def upload(self, array: np.ndarray) -> tuple[int, object]:
+        """Copy `array` to the device. The address is valid while the second item lives."""
+
+    def synchronize(self, stream: int) -> None: ...
+
+
+class Verdict(NamedTuple):
+    """What became of one candidate."""
+
+    name: str
+    chosen: bool
+    cost: float | None  # None if it declined
+    reason: str
+    inner: tuple[Verdict, ...]  # the choices made within it
+
+
+@dataclass
+class Plan:
+    """The kernels that one call runs, and the candidates that were turned down.
+
+    Its buffers are numbered: the inputs, the outputs, one scratch buffer, then any packed weights.
+    """
+
+    subject: str
+    backend: Backend
+    scratch_slot: int
+    preferred: tuple[str, ...] = ()  # candidates that win whatever their cost, for tuning and tests
+    steps: list[Step] = field(default_factory=list)
+    standby: list[Step] = field(default_factory=list)  # compiled too, since another input size may need them
+    packings: list[tuple[int, Packing]] = field(default_factory=list)
+    verdicts: list[Verdict] = field(default_factory=list)
+    scratch_bytes: int = 0
+    _scratch_top: int = 0
+    _misfit: str = ""
+
+    @property
+    def cost(self) -> float:
+        """The estimated time in microseconds."""
+        return sum(step.cost for step in self.steps)
+
+    @property
+    def slots(self) -> int:
+        return self.scratch_slot + 1 + len(self.packings)
+
+    def scratch(self, dtype: DType, shape: Iterable[int], layout: Layout | None = None) -> Tensor:
+        tensor = replace(Tensor.dense(dtype, tuple(shape), layout), slot=self.scratch_slot, offset=self._scratch_top)
+        self._scratch_top += round_up(tensor.nbytes, SCRATCH_ALIGNMENT)
+        self.scratch_bytes = max(self.scratch_bytes, self._scratch_top)
+        return tensor
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Scratch taken inside the block is free for the steps after it."""
+        top = self._scratch_top
+        yield
+        self._scratch_top = top
+
+    def packed(self, slot: int, packing: Packing, dtype: DType, size: int) -> Tensor:
+        """The weights that are input `slot`, as `packing` lays them out."""
+        if (slot, packing) not in self.packings:
+            self.packings.append((slot, packing))
+        return replace(Tensor.dense(dtype, (size,)), slot=self.scratch_slot + 1 + self.packings.index((slot, packing)))
+
+    def launch(self, body: Callable[..., None], *arguments: Any, schedule: Any, cost: float) -> None:
+        self.steps.append(Step(body, arguments, schedule, cost))
+
+    def require_size(self, condition: bool, reason: str) -> None:
+        """Decline unless `condition` holds, but let the candidate go on so that its kernels join the standby list."""
+        if not condition:
+            self._misfit = self._misfit or reason
+
+    def solve(self, job: Any) -> None:
+        """Add the backend's cheapest kernel for `job`."""
+        self.choose(self.backend.candidates(job), standby=True)
+
+    def choose(self, candidates: Candidates, *, standby: bool = False) -> None:
+        """Try each candidate on a copy of this plan, and keep the cheapest."""
+        trials: dict[str, Plan] = {}
+        reasons: dict[str, str] = {}
+        for name, build in candidates:
+            trial = trials[name] = copy.copy(self)
+            trial.steps, trial.standby, trial.verdicts, trial.packings = [], [], [], list(self.packings)
+            trial._misfit = ""
+            try:
+                build(trial)
+                reasons[name] = trial._misfit
+            except Decline as decline:
+                reasons[name], trial.steps, trial.standby = str(decline), [], []
+        accepted = [name for name in trials if not reasons[name]]
+        if not accepted:
+            raise Decline("; ".join(f"{name}: {reason}" for name, reason in reasons.items()))
+        winner = min(accepted, key=lambda name: (name not in self.preferred, trials[name].cost))
+        for name, trial in trials.items():
+            cost = None if reasons[name] else trial.cost
+            self.verdicts.append(Verdict(name, name == winner, cost, reasons[name], tuple(trial.verdicts)))
+            if standby or name == winner:
+                self.standby += trial.standby if name == winner else trial.standby + trial.steps
+        best = trials[winner]
+        self.steps += best.steps
+        self.packings, self.scratch_bytes, self._scratch_top = best.packings, best.scratch_bytes, best._scratch_top
+
+    def alternatives(self) -> list[tuple[str, ...]]:
+        """Every accepted candidate, as the value of `preferred` that selects it."""
+
+        def paths(verdicts: Iterable[Verdict]) -> Iterator[tuple[str, ...]]:
+            for verdict in verdicts:
+                if verdict.cost is not None:
+                    rivals = [path for path in paths(verdict.inner) if path]
+                    own = () if verdict.chosen else (verdict.name,)
+                    yield from (own + path for path in [(), *rivals])
+
+        return list(dict.fromkeys([(), *paths(self.verdicts)]))
+
+    def __str__(self) -> str:
+        def describe(verdicts: Iterable[Verdict], indent: str) -> Iterator[str]:
+            for verdict in verdicts:
+                status = "chosen" if verdict.chosen else "declined" if verdict.reason else "rejected"
+                yield f"{indent}{status:9}{verdict.name}: {verdict.reason or f'{verdict.cost:.1f} us'}"
+                if verdict.chosen:
+                    yield from describe(verdict.inner, indent + "  ")
+
+        kernels = f"{len(self.steps)} kernel call{'' if len(self.steps) == 1 else 's'}"
+        summary = f"{kernels}, {self.scratch_bytes} bytes of scratch, estimated {self.cost:.1f} us"
+        return "\n".join([f"{self.subject} on {self.backend.name}: {summary}", *describe(self.verdicts, "  ")])
+
+    __repr__ = __str__

@@ -1,0 +1,60 @@
+"""What an operator hands to the planner."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dnnops.planner import maps
+from dnnops.planner.plan import Backend, Plan
+from dnnops.planner.tensor import Tensor
+
+
+class Problem(ABC):
+    """One checked call, without its data. `str` describes it in a plan."""
+
+    @property
+    @abstractmethod
+    def outputs(self) -> tuple[Tensor, ...]:
+        """The shape rule: each result's type, shape and memory order."""
+
+    @abstractmethod
+    def lower(self, plan: Plan, *outputs: Tensor) -> None:
+        """Add the steps that fill `outputs`, which may have any strides."""
+
+    @abstractmethod
+    def reference(self, xp: Any, *arrays: Any) -> tuple[Any, ...]:
+        """The results, computed with the array API alone. It is the specification, and serves devices with no kernel."""
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """`check` takes a description of each array and then the options. It raises if they do not fit together."""
+
+    arrays: tuple[str, ...]  # their names; any further ones share the last
+    check: Callable[..., Problem]
+
+    def array_name(self, position: int) -> str:
+        return self.arrays[min(position, len(self.arrays) - 1)]
+
+
+def make_plan(
+    problem: Problem,
+    backend: Backend,
+    first_slot: int,
+    outputs: Sequence[Tensor],
+    preferred: tuple[str, ...] = (),
+    *,
+    aliased: bool = False,
+) -> Plan:
+    """With `aliased`, the first output may share memory with an input, so it is written last of all."""
+    placed = [replace(output, slot=first_slot + place) for place, output in enumerate(outputs)]
+    plan = Plan(str(problem), backend, first_slot + len(outputs), preferred)
+    if any(output.size for output in outputs):
+        first = plan.scratch(placed[0].dtype, placed[0].shape, placed[0].layout) if aliased else placed[0]
+        problem.lower(plan, first, *placed[1:])
+        if aliased:
+            maps.copy(plan, placed[0], first)
+    return plan
