@@ -226,12 +226,13 @@ class VectorEmitter(Emitter):
         self._masked("scatter", bits.type, bits, self._addresses(pointer, offsets), I32(1), mask)
 
     def prefetch(self, pointer: Pointer, write: bool, level: int) -> None:
-        self.call("llvm.prefetch.p0", ir.VoidType(), pointer.handle, I32(write), I32(4 - level), I32(1))
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer.handle, I32(int(write)), I32(4 - level), I32(1))
 
     def _addresses(self, pointer: Pointer, offsets: Value) -> ir.Value:
-        element = ir_type(self._stored(pointer.dtype)).as_pointer()
-        addresses = self.builder.gep(self.builder.bitcast(pointer.handle, element), [offsets.handle])
-        addresses.type = ir.VectorType(element, offsets.lanes)  # llvmlite does not know that the index is a vector
+        element = ir_type(self._stored(pointer.dtype))
+        start = self.builder.bitcast(pointer.handle, element.as_pointer())
+        addresses = self.builder.gep(start, [offsets.handle], source_etype=element)
+        addresses.type = ir.VectorType(start.type, offsets.lanes)  # llvmlite does not know that the index is a vector
         return addresses
 
     def _masks_natively(self, stored: DType) -> bool:

@@ -36,7 +36,7 @@ def _primitive(result: Any, emit: Callable[..., Any]) -> Any:
 
     @intrinsic
     def primitive(_: Any, *arguments: Any) -> tuple[Any, Any]:
-        return result(types.StarArgTuple.from_types([types.int64] * len(arguments[0]))), lower
+        return result(types.StarArgTuple.from_types([types.int64] * len(arguments))), lower
 
     return primitive
 

@@ -1,0 +1,24 @@
+import os
+import tempfile
+
+import pytest
+import torch
+
+from tests import places
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_configure(config):
+    if "DNNOPS_CACHE_DIR" not in os.environ:  # xdist's workers inherit the controller's
+        directory = tempfile.TemporaryDirectory()
+        os.environ["DNNOPS_CACHE_DIR"] = directory.name
+        config.add_cleanup(directory.cleanup)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(params=places.NAMES)
+def place(request, monkeypatch):
+    """Each backend in turn: the CPU, the CUDA kernels on a simulator, and a real GPU if there is one."""
+    with places.enter(request.param, monkeypatch) as entered:
+        yield entered

@@ -1,0 +1,68 @@
+"""Runs a call on one backend, through every candidate that its planner accepts."""
+
+import contextlib
+
+import pytest
+import torch
+
+import dnnops
+from dnnops import calls
+from dnnops.inspection import capture
+from dnnops.planner import store
+
+NAMES = ["cpu", "simulated", "cuda"]
+# The error allowed beside values of order 1: a few roundings of the accumulator, or one of a half type.
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+def flatten(result):
+    return [leaf for part in result for leaf in flatten(part)] if isinstance(result, tuple) else [result]
+
+
+def plain(array):
+    if isinstance(array, dnnops.Blocked):
+        unpacked = dnnops.reorder(array, "abcdef"[: array.ndim])
+        assert array.buffer.count_nonzero() == unpacked.count_nonzero(), "a channel tail is not zero"
+        array = unpacked
+    return array.cpu()
+
+
+def assert_matches(actual, expected, scale=1, message=""):
+    """`actual` is a result or a tuple of them, and `expected` holds the true values in a wide type."""
+    for got, wanted in zip(flatten(actual), flatten(expected), strict=True):
+        got, tolerance = plain(got), TOLERANCES.get(got.dtype, 0) * scale
+        torch.testing.assert_close(
+            got.double(), wanted.double(), rtol=tolerance, atol=tolerance, equal_nan=True, msg=lambda text: f"{message}\n{text}"
+        )
+
+
+class Place:
+    def __init__(self, name):
+        self.name, self.device = name, "cuda" if name == "cuda" else "cpu"
+
+    def put(self, tensor, layout=None):
+        tensor = tensor.to(self.device)
+        return dnnops.reorder(tensor, layout) if layout else tensor
+
+    def check(self, expected, op, *args, scale=1, **kwargs):
+        """Compare the call with `expected`, forcing each candidate in turn."""
+        operator, arrays, options = capture(op, *args, **kwargs)
+        call = calls.Call(operator, arrays, options)
+        for choice in call.plan().alternatives():
+            assert_matches(call.runner(choice)(arrays), expected, scale, str(call.plan(choice)))
+
+
+@contextlib.contextmanager
+def enter(name, monkeypatch):
+    if name == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    if name == "simulated":
+        from tests import simulator
+
+        monkeypatch.setattr(calls, "backend_for", lambda device: simulator.BACKEND)
+    monkeypatch.setattr(type(calls.backend_for(calls.HOST)), "precompile", lambda self, plan: None)
+    store.runners.clear()
+    torch.use_deterministic_algorithms(True, warn_only=True)  # this fills new tensors, and so results and scratch, with NaN
+    yield Place(name)
+    torch.use_deterministic_algorithms(False)
+    store.runners.clear()
