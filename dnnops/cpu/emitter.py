@@ -141,8 +141,7 @@ class VectorEmitter(Emitter):
     def _narrow(self, value: Value, dtype: DType) -> Value:
         value = value.to(dtype.compute)
         if dtype is bfloat16:
-            word = value.view(uint32)
-            return where(value != value, 0x7FC0, (word + (word >> 16 & 1) + 0x7FFF) >> 16).to(uint16)
+            return functions.bfloat16_bits(value)
         if dtype is not float16:
             return value.to(self._stored(dtype))
         if self.target.has("f16c") or not self.target.is_x86:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dnnops.kernels.language import Number, Value, apply, emitter, fma, maximum, minimum, typed, unify, where
-from dnnops.planner.dtypes import float32, float64
+from dnnops.planner.dtypes import float32, float64, uint16, uint32
 
 __all__ = ["maximum", "minimum", "where"]
 
@@ -65,6 +65,11 @@ def isnan(x: Value) -> Number:
 def clip(x: Value, min: Number = None, max: Number = None) -> Value:
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
+
+
+def bfloat16_bits(x: Value) -> Value:
+    word = x.view(uint32)
+    return where(x != x, 0x7FC0, (word + (word >> 16 & 1) + 0x7FFF) >> 16).to(uint16)
 
 
 def copysign(magnitude: Value, sign: Value) -> Value:

@@ -22,7 +22,12 @@ COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[[Value, Number], Number]:
-    return (lambda self, other: apply(name, other, self)) if reflected else (lambda self, other: apply(name, self, other))
+    def method(self: Value, other: Number) -> Number:
+        if isinstance(other, tuple):  # a record such as a prepared divisor has its own reflected method
+            return NotImplemented
+        return apply(name, other, self) if reflected else apply(name, self, other)
+
+    return method
 
 
 class Value:
@@ -94,9 +99,6 @@ class Pointer:
 
     def scatter(self, offsets: Value, value: Value, where: Number = True) -> None:
         emitter().scatter(self, offsets, value, where)
-
-    def view(self, dtype: DType) -> Pointer:
-        return replace(self, dtype=dtype)
 
 
 class Emitter(ABC):

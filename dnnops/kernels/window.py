@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from dnnops.kernels import functions
 from dnnops.kernels.formulas import Activation
-from dnnops.kernels.geometry import Axis
+from dnnops.kernels.geometry import UNIT, Axis
 from dnnops.kernels.language import Number, typed
 from dnnops.kernels.reducers import State, Sum
 from dnnops.planner.dtypes import DType
@@ -54,6 +54,12 @@ class WindowJob(NamedTuple):
     @property
     def outputs(self) -> Number:
         return self.outer * math.prod(axis.out for axis in self.axes) * self.inner
+
+    def stacked(self) -> WindowJob:
+        """A 1-D job as one plane with a row for each `outer`, so that a tile can span several."""
+        if self.axes[1] is not UNIT or self.filters or self.indices:
+            return self
+        return self._replace(outer=1, axes=(UNIT, UNIT._replace(size=self.outer, out=self.outer), self.axes[2]))
 
     @property
     def traffic(self) -> int:

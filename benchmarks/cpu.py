@@ -1,0 +1,97 @@
+"""Race PyTorch, ONNX Runtime and OpenVINO on the CPU. Each runs in its own process, paused while another is timed."""
+
+import importlib.util
+import multiprocessing
+import os
+import platform
+import signal
+from statistics import median
+
+import torch
+
+import dnnops
+from benchmarks import report, runners
+
+ROUND_SECONDS = 0.03
+TARGET = 2
+
+
+def build(name, case, arrays):
+    """A runner whose result has been checked, and the FLOPs that it needs. The floor's runner is a copy."""
+    if case == "peak":
+        matrix = torch.rand(1, 1536, 1536)  # as a convolution, the product goes to oneDNN
+        return lambda: torch.conv1d(matrix, matrix.view(1536, 1536, 1)), 2 * 1536**3
+    x, weights = runners.data(case)
+    reference = runners.with_torch(case, x, weights)
+    if name == "floor":
+        return runners.floor(case, x, reference())
+    convert = {"convert": torch.Tensor.numpy} if name == "dnnops" and arrays == "numpy" else {}
+    run = getattr(runners, f"with_{name}")(case, x, weights, **convert)
+    runners.check(case, run(), reference())
+    return run, 0
+
+
+def serve(name, pipe, threads, arrays):
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    dnnops.set_num_threads(threads)
+    run = None
+    while True:
+        case = pipe.recv()
+        if case is None:
+            pipe.send(report.microseconds(run, ROUND_SECONDS))
+            continue
+        try:
+            run, flops = build(name, case, arrays)
+            pipe.send(flops)
+        except Exception:
+            if name == "dnnops":
+                raise
+            pipe.send(None)  # the peer cannot do this case
+
+
+class Runner:
+    def __init__(self, name, *settings):
+        context = multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(name, theirs, *settings))
+        self.process.start()
+        theirs.close()
+
+    def ask(self, message=None):
+        os.kill(self.process.pid, signal.SIGCONT)
+        self.pipe.send(message)
+        answer = self.pipe.recv()
+        os.kill(self.process.pid, signal.SIGSTOP)
+        return answer
+
+
+def race(team, suite, case, rounds, peak):
+    flops = {name: runner.ask(case) for name, runner in team.items()}
+    samples = [{name: team[name].ask() for name in team if flops[name] is not None} for _ in range(rounds)]
+    floor = max(median(sample.pop("floor") for sample in samples), flops["floor"] / peak)
+    times = {name: median(sample[name] for sample in samples) for name in samples[0]}
+    peer = min(set(times) - {"dnnops"}, key=times.get)
+    return report.row(suite, case, times, median(sample[peer] / sample["dnnops"] for sample in samples), floor, TARGET)
+
+
+def main():
+    parser = report.parser(__doc__)
+    parser.add_argument("--threads", type=int, default=dnnops.get_num_threads())
+    parser.add_argument("--arrays", choices=["numpy", "torch"], default="numpy", help="what dnnops is given")
+    arguments = parser.parse_args()
+    peers = [name for name in ("torch", "onnxruntime", "openvino") if importlib.util.find_spec(name)]
+    team = {name: Runner(name, arguments.threads, arguments.arrays) for name in ("dnnops", *peers, "floor")}
+    cases = [(suite, case) for suite, case in report.cases(arguments) if report.wanted(arguments, case)]
+    try:
+        meter = team["floor"]
+        peak = meter.ask("peak") / min(meter.ask() for _ in range(5))
+        rows = [race(team, suite, case, arguments.rounds, peak) for suite, case in cases]
+    finally:
+        for runner in team.values():
+            runner.process.kill()
+    report.summarise(rows, arguments, f"{platform.machine()}, {arguments.threads} threads, {peak / 1e3:.0f} GFLOP/s; peers {peers}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""Race PyTorch's eager mode (cuDNN) and torch.compile on a GPU. Processes compile side by side, then time in turn."""
+
+import multiprocessing
+from dataclasses import replace
+from statistics import median
+
+import torch
+
+from benchmarks import report, runners, workloads
+
+ROUND_SECONDS = 0.006
+SCALE = 16
+TARGETS = {("lstm", "float32"): 3, ("lstm", "float16"): 1.5, ("lstm", "bfloat16"): 1.5}
+
+
+def prepare(case, compiled):
+    x, weights = runners.data(case, "cuda")
+    team = {"dnnops": runners.with_dnnops(case, x, weights), "eager": runners.with_torch(case, x, weights)}
+    if compiled and case.op != "lstm":
+        team["compile"] = runners.with_torch(case, x, weights, compiled=True)
+    expected = team["eager"]()
+    for run in team.values():
+        runners.check(case, run(), expected)
+    return team, *runners.floor(case, x, expected)
+
+
+def peak(dtype):
+    matrix = torch.randn(4096, 4096, device="cuda").to(getattr(torch, dtype))
+    return 2 * 4096**3 / report.microseconds(lambda: matrix @ matrix, 0.02, torch.cuda.synchronize)
+
+
+def race(suite, case, team, copy, flops, rounds):
+    samples = [
+        {name: report.microseconds(run, ROUND_SECONDS, torch.cuda.synchronize) for name, run in (team | {"floor": copy}).items()}
+        for _ in range(rounds)
+    ]
+    floor = median(sample.pop("floor") for sample in samples)
+    if flops:  # only matrix products can use the tensor cores
+        floor = max(floor, flops / peak(case.dtype if case.op == "lstm" or case.dtype == "float64" else "float32"))
+    times = {name: median(sample[name] for sample in samples) for name in team}
+    peer = min(set(times) - {"dnnops"}, key=times.get)
+    ratio = median(sample[peer] / sample["dnnops"] for sample in samples)
+    return report.row(suite, case, times, ratio, floor, TARGETS.get((case.family, case.dtype), 2))
+
+
+def serve(cases, arguments, ready, turn, results):
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1 << 20
+    try:
+        prepared = [prepare(case, not arguments.eager) for _, case in cases]
+    except BaseException:
+        ready.abort()
+        raise
+    ready.wait()
+    with turn:
+        results.extend([race(*named, *parts, arguments.rounds) for named, parts in zip(cases, prepared, strict=True)])
+
+
+def main():
+    parser = report.parser(__doc__)
+    parser.add_argument("--eager", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--processes", type=int, default=8)
+    arguments = parser.parse_args()
+    listed = report.cases(arguments, SCALE)
+    if "table" in arguments.suites:
+        sizes = [(batch, hidden) for hidden in (64, 128, 256, 512, 1024) for batch in (1, 16, 256)]
+        listed += [("table", workloads.lstm(64, batch, hidden, hidden)) for batch, hidden in sizes]
+    cases = [
+        (suite, replace(case, dtype=dtype))
+        for suite, case in listed
+        for dtype in (["float32", "float16", "bfloat16"][: 2 + (case.op == "lstm")] if case.dtype == "float32" else [case.dtype])
+        if report.wanted(arguments, replace(case, dtype=dtype)) and dtype != "uint8"  # PyTorch has no uint8 pooling on CUDA
+    ]
+    context, count = multiprocessing.get_context("spawn"), min(arguments.processes, len(cases))
+    with context.Manager() as manager:
+        shared = context.Barrier(count), context.Lock(), manager.list()
+        workers = [context.Process(target=serve, args=(cases[n::count], arguments, *shared)) for n in range(count)]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+        rows = sorted(shared[2], key=lambda row: (row["suite"], row["family"], row["case"]))
+    report.summarise(rows, arguments, torch.cuda.get_device_name())
+
+
+if __name__ == "__main__":
+    main()

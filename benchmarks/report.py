@@ -1,0 +1,67 @@
+"""The command line and the tables that the CPU and GPU races share."""
+
+import argparse
+import json
+import re
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import geometric_mean
+
+from benchmarks import workloads
+
+FLOOR_SHARE = 0.85
+
+
+def parser(description):
+    options = argparse.ArgumentParser(description=description)
+    options.add_argument("suites", nargs="*", default=["table", "random"], help="table, random or rare")
+    options.add_argument("--only", default="", help="a regular expression for the cases to run")
+    options.add_argument("--seed", type=int, default=0)
+    options.add_argument("--rounds", type=int, default=5)
+    options.add_argument("--json", type=Path, help="where to save the rows")
+    return options
+
+
+def cases(arguments, scale=1):
+    return [(name, case) for name in arguments.suites for case in workloads.suite(name, arguments.seed, scale)]
+
+
+def wanted(arguments, case):
+    return re.search(arguments.only, str(case))
+
+
+def microseconds(run, seconds, finish=lambda: None):
+    """Wall time for each call, over back-to-back calls that last about `seconds`."""
+
+    def timed(count):
+        start = time.perf_counter()
+        for _ in range(count):
+            run()
+        finish()
+        return (time.perf_counter() - start) / count
+
+    timed(1)
+    return timed(max(int(seconds / timed(2)), 2)) * 1e6
+
+
+def row(suite, case, times, ratio, floor, target):
+    """`times` holds each runner's median, and `ratio` the median of the fastest peer's time over ours."""
+    peer = min((name for name in times if name != "dnnops"), key=times.get)
+    ours = times["dnnops"]
+    goal = min(ours * ratio, max(ours * ratio / target, floor / FLOOR_SHARE))
+    result = {"suite": suite, "case": str(case), "family": case.family, "dtype": case.dtype, "times": times}
+    print(f"{case!s:58}{ours:9.1f} us {peer:>12}{times[peer]:10.1f}  floor{floor:9.1f}{ratio:7.2f}x  goal{goal / ours:6.2f}", flush=True)
+    return result | {"peer": peer, "ratio": ratio, "floor": floor, "goal": goal / ours}
+
+
+def summarise(rows, arguments, machine):
+    groups = defaultdict(list)
+    for result in rows:
+        groups[result["suite"] == "rare", result["family"], result["dtype"]].append(result)
+    print(f"\n{machine}\n{'':28}cases  ratio  worst  goal time / ours")
+    for (rare, family, dtype), members in sorted(groups.items()):
+        ratios, goal = [member["ratio"] for member in members], geometric_mean(member["goal"] for member in members)
+        print(f"{'rare ' * rare + family + ' ' + dtype:28}{len(members):5}{geometric_mean(ratios):7.2f}{min(ratios):7.2f}{goal:7.2f}")
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"machine": machine, "rows": rows}))

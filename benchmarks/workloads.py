@@ -1,0 +1,105 @@
+"""The problems that are raced: a fixed table, seeded random shapes, and the rarely used options."""
+
+import math
+import random
+from dataclasses import dataclass, field, replace
+
+
+@dataclass(frozen=True)
+class Case:
+    """`op` is max, avg, lrn, prelu, conv or lstm. `shape` is [N, C, *spatial], or [T, B, I] for an LSTM."""
+
+    op: str
+    shape: tuple
+    options: dict = field(default_factory=dict)
+    channels_last: bool = False
+    dtype: str = "float32"
+
+    @property
+    def family(self):
+        return {"max": "pool", "avg": "pool", "prelu": "depthwise", "conv": "depthwise"}.get(self.op, self.op)
+
+    def __str__(self):
+        options = " ".join(name if value is True else f"{name}{value}" for name, value in self.options.items())
+        parts = self.op, options, "x".join(map(str, self.shape)), "last" * self.channels_last, self.dtype.replace("float32", "")
+        return " ".join(filter(None, parts))
+
+    def flops(self, outputs):
+        if self.op == "lstm":
+            return 8 * outputs * (self.shape[2] + self.options["H"])
+        return 2 * outputs * self.options["k"] ** (len(self.shape) - 2) if self.op == "conv" else 0
+
+
+def window(op, shape, k, s=1, p=None, **more):
+    return Case(op, shape, {"k": k, "s": s, "p": k // 2 if p is None else p, **more})
+
+
+def lstm(frames, batch, inputs, hidden, **more):
+    return Case("lstm", (frames, batch, inputs), {"H": hidden, **more})
+
+
+LARGE = [
+    window("max", (8, 64, 112, 112), 3, 2),
+    window("max", (8, 128, 112, 112), 2, 2, 0),
+    window("avg", (8, 256, 35, 35), 3),
+    window("max", (2, 512, 20, 20), 13),
+    Case("lrn", (16, 96, 55, 55), {"k": 5}),
+    Case("prelu", (8, 64, 112, 112)),
+    window("conv", (8, 144, 56, 56), 3),
+    window("conv", (8, 96, 112, 112), 3, 2),
+    window("conv", (8, 96, 56, 56), 7),
+]
+SMALL = [window("max", (1, 256, 13, 13), 3, 2, 0), Case("lrn", (1, 256, 27, 27), {"k": 5}), window("conv", (1, 576, 14, 14), 3)]
+SEQUENCES = [lstm(100, 1, 128, 128), lstm(100, 1, 256, 256), lstm(100, 16, 256, 256), lstm(50, 64, 512, 512)]
+RARE = [
+    window("max", (8, 64, 56, 56), 3, 2, indices=True),
+    window("max", (8, 64, 56, 56), 3, 1, 1, d=2),
+    window("max", (2, 32, 16, 56, 56), 3, 2),
+    replace(window("avg", (8, 64, 56, 56), 3), dtype="float64"),
+    replace(window("max", (1, 3, 1080, 1920), 2, 2, 0), dtype="uint8"),
+    window("avg", (1, 3, 1080, 1920), 3),
+    Case("avg", (16, 1024, 7, 7), {"to": 1}),
+    Case("avg", (8, 256, 30, 30), {"to": 7}),
+    Case("lrn", (8, 96, 27, 27), {"k": 7, "beta": 0.6}),
+    window("conv", (8, 64, 56, 56), 3, 1, 2, d=2),
+    window("conv", (8, 32, 56, 56), 3, m=2),
+    window("conv", (2, 32, 16, 28, 28), 3),
+    window("conv", (8, 256, 500), 31),
+    window("conv", (1, 3, 1080, 1920), 5),
+]
+RARE_SEQUENCES = [
+    lstm(60, 8, 128, 128, layers=2, bidirectional=True),
+    lstm(60, 8, 256, 256, projection=128),
+    lstm(60, 8, 128, 128, lengths=True),
+    replace(lstm(60, 8, 128, 128), dtype="float64"),
+]
+
+
+def random_case(rng, op):
+    if op == "lstm":
+        hidden = int(64 * 2 ** rng.uniform(0, 4))
+        batch = min(int(2 ** rng.uniform(0, 8.2)), 256)
+        return lstm(rng.randint(16, 80), batch, rng.choice([hidden, 40, 80, 300]), hidden)
+    rank, channels = rng.choice([1, 2, 2, 2, 2, 3]), rng.choice([1, 3, 17, 32, 48, 64, 100, 256, 512][2 * (op == "lrn") :])
+    cells = 2 ** rng.uniform(17, 22.5) / channels
+    side = max(int(min(cells, 2 ** rng.uniform(5.5, 20)) ** (1 / rank)), 7)
+    sizes = [side + rng.randint(0, 2) for _ in range(rank)]
+    shape = (max(int(cells / math.prod(sizes)), 1), channels, *sizes)
+    if op in ("lrn", "prelu"):
+        return Case(op, shape, {"k": rng.choice([3, 5, 5, 7])} if op == "lrn" else {})
+    k = rng.choice([2, 3, 3, 5, 7][op == "conv" : 3 if rank == 3 else None])
+    return window(op, shape, k, 2 if k == 2 else rng.choice([1, 2]), 0 if k == 2 else None)
+
+
+def suite(name, seed=0, scale=1):
+    """`scale` multiplies the batch of the large cases."""
+    if name == "table":
+        large, small, sequences = LARGE, SMALL, SEQUENCES
+    elif name == "rare":
+        large, small, sequences = RARE, [], RARE_SEQUENCES
+    else:
+        rng = random.Random(seed)
+        large = [random_case(rng, op) for op in ["max", "avg", "lrn", "prelu", "conv", "conv"] * 3]
+        small, sequences = [], [random_case(rng, "lstm") for _ in range(8)]
+    spatial = [replace(case, shape=(case.shape[0] * scale, *case.shape[1:])) for case in large] + small
+    return [replace(case, channels_last=last) for case in spatial for last in (False, True)] + sequences

@@ -1,0 +1,97 @@
+"""Element-wise CUDA kernels."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from dnnops.gpu.schedule import Gpu, Nest, launch_nest
+from dnnops.gpu.threads import Divisor, unravel
+from dnnops.kernels import functions
+from dnnops.kernels.language import Number, positions, typed, when
+from dnnops.planner.layout import Layout, ceil_div
+from dnnops.planner.maps import MapJob
+from dnnops.planner.plan import Candidates, Decline, Fixed, Plan
+from dnnops.planner.tensor import ALIGNMENT, Tensor
+
+
+class Operand(NamedTuple):
+    pointer: Any
+    access: str  # "vector"; "repeated" along the last axis; or "strided", one element at a time
+    strides: tuple[Number, ...]
+
+    def offset(self, indices: list[Number]) -> Number:
+        return sum(index * stride for index, stride in zip(indices, self.strides, strict=True))
+
+
+def candidates(gpu: Gpu, job: MapJob) -> Candidates:
+    yield "map aligned vectors within rows", functools.partial(_plan_rows, gpu, job)
+    yield "map across rows", functools.partial(_plan_flat, gpu, job)
+
+
+def _lanes(job: MapJob) -> int:
+    return min(ALIGNMENT // max(tensor.dtype.size for tensor in (job.output, *job.inputs)), 8)
+
+
+def _plan_rows(gpu: Gpu, job: MapJob, plan: Plan) -> None:
+    lanes, tensors, (*outer, length) = _lanes(job), (job.output, *job.inputs), job.output.shape
+    if job.output.strides[-1] != 1 or any(tensor.strides[-1] not in (0, 1) for tensor in job.inputs):
+        raise Decline("the rows are not contiguous")
+    moving = [tensor for tensor in tensors if tensor.strides[-1]]
+    steps = [length, *(stride for tensor in moving for stride in tensor.strides[:-1])]
+    aligned = all(tensor.is_aligned(lanes) for tensor in moving) and not any(step % lanes for step in steps)
+    plan.require_size(aligned, "the rows are not whole aligned vectors")
+    operands = tuple(Operand(t, "vector" if t.strides[-1] else "repeated", t.strides[:-1]) for t in tensors)
+    counts, instructions = (*outer, ceil_div(length, lanes)), 6 * len(tensors) + 4 * lanes
+    launch_nest(plan, gpu, map_rows, counts, job.formula, operands, Fixed(lanes), instructions=instructions, traffic=job.traffic)
+
+
+def map_rows(_: Number, nest: Nest, formula: Any, operands: tuple[Operand, ...], lanes: int) -> None:
+    for *outer, vector in nest.indices():
+        target, *sources = (
+            operand.pointer + operand.offset(outer) + (vector * lanes if operand.access == "vector" else 0)
+            for operand in operands
+        )
+        widths = [lanes if operand.access == "vector" else 1 for operand in operands[1:]]
+        values = [source.load(width) for source, width in zip(sources, widths, strict=True)]
+        target.store(typed(formula(functions, *values), target.dtype.compute, lanes))
+
+
+def _plan_flat(gpu: Gpu, job: MapJob, plan: Plan) -> None:
+    lanes, shape = _lanes(job), job.output.shape
+
+    def is_dense(tensor: Tensor) -> bool:
+        return tensor.has_layout(Layout.plain(tensor.rank)) and tensor.is_aligned(lanes)
+
+    lanes = lanes if is_dense(job.output) else 1
+    tensors = (job.output, *job.inputs)
+    operands = tuple(Operand(t, "vector" if lanes > 1 and is_dense(t) else "strided", t.strides) for t in tensors)
+    strided = [tensor for tensor, operand in zip(tensors, operands, strict=True) if operand.access == "strided"]
+    instructions = 10 + lanes * (4 + len(shape) * (4 * bool(strided) + 2 * len(strided)))
+    scattered = sum(tensor.nbytes for tensor in strided if abs(tensor.strides[-1]) > 1)
+    arguments = job.formula, operands, job.output.size, tuple(map(Divisor.of, shape[1:])), Fixed(lanes)
+    counts = [ceil_div(job.output.size, lanes)]
+    launch_nest(plan, gpu, map_flat, counts, *arguments, instructions=instructions, traffic=job.traffic + 3 * scattered)
+
+
+def map_flat(
+    _: Number, nest: Nest, formula: Any, operands: tuple[Operand, ...], size: Number, divisors: tuple[Any, ...], lanes: int
+) -> None:
+    def compute(first: Number, mask: Number) -> None:
+        indices, (output, *inputs) = unravel(first + positions(range(lanes)), divisors), operands
+        values = [
+            (operand.pointer + first).load(lanes, mask)
+            if operand.access == "vector"
+            else operand.pointer.gather(operand.offset(indices), mask)
+            for operand in inputs
+        ]
+        result = typed(formula(functions, *values), output.pointer.dtype.compute, lanes)
+        (output.pointer + (first if output.access == "vector" else output.offset(indices))).store(result, mask)
+
+    for (vector,) in nest.indices():
+        first = vector * lanes
+        with when(first + lanes <= size):
+            compute(first, True)
+        if lanes > 1:
+            with when(first + lanes > size):
+                compute(first, first + positions(range(lanes)) < size)

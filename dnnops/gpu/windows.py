@@ -1,0 +1,162 @@
+"""CUDA kernels for sliding windows: pooling, LRN and depthwise convolution."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+
+from dnnops.gpu.emitter import joined
+from dnnops.gpu.schedule import Gpu, Launch, Nest, estimate, launch_nest
+from dnnops.gpu.threads import BLOCK, Divisor, block_index, combine, thread_index, unravel
+from dnnops.kernels import scan
+from dnnops.kernels.geometry import ONE, UNIT
+from dnnops.kernels.language import Number, Pointer, Value, below, fold_lanes, minimum, positions, when
+from dnnops.kernels.reducers import BlockedSumOfSquares
+from dnnops.kernels.tile import Tile, Tiling
+from dnnops.kernels.window import Site, WindowJob
+from dnnops.planner.layout import ceil_div
+from dnnops.planner.plan import Candidates, Decline, Fixed, Plan
+from dnnops.planner.tensor import ALIGNMENT
+
+WIDEST_STEP = 4  # past this stride or dilation, most of a row's vectors would go unused
+
+
+def candidates(gpu: Gpu, job: WindowJob) -> Candidates:
+    for name, shaped, tiling in _tilings(job):
+        yield name, functools.partial(_plan_tiles, gpu, shaped, tiling)
+    if job.inner > 1:
+        yield "scan each window in vectors", functools.partial(_plan_scan, gpu, job, False, _widest(job))
+    yield "scan each window", functools.partial(_plan_scan, gpu, job, False, 1)
+    yield "scan whole planes in vectors", functools.partial(_plan_scan, gpu, job, True, _widest(job))
+    yield "scan whole planes", functools.partial(_plan_scan, gpu, job, True, 1)
+
+
+def _widest(job: WindowJob) -> int:
+    return min(ALIGNMENT // job.x.dtype.size, 8)
+
+
+def _tilings(job: WindowJob) -> Iterator[tuple[str, WindowJob, Tiling]]:
+    _, height, width = job.axes
+    widest, tall = _widest(job), height is not UNIT
+    unrolled = height.kernel <= 16 and height.kernel * width.kernel <= 64, width.kernel <= 16
+    if isinstance(job.reducer, BlockedSumOfSquares):
+        yield "tiles of channel blocks", job, Tiling(2, 1, job.reducer.block, job.reducer.block)
+        return
+    if job.inner > 1:
+        lanes = widest if height.kernel * width.kernel <= 16 else min(widest, 4)
+        shape = (2, 2) if tall else (1, 4)
+        yield "tiles of channel vectors", job, Tiling(*shape, lanes, 1, *unrolled)
+        yield "tiles of single channels", job, Tiling(*((4, 2) if tall else (1, 8)), 1, 1, *unrolled)
+        return
+    job = job.stacked()
+    rows = 1 if job.axes[1] is UNIT else 4 if height.stride == 1 and tall else 2
+    if unrolled[1] and max(width.stride, width.dilation) <= WIDEST_STEP:
+        for lanes in dict.fromkeys([widest, min(widest, 4), 2]):
+            yield f"tiles of {lanes} pixels a row", job, Tiling(rows, 1, lanes, lanes, *unrolled)
+    yield "tiles of one pixel a row", job, Tiling(rows * 2 if job.axes[1] is not UNIT else 1, 1, 1, 1, *unrolled)
+
+
+def _require_vectors(plan: Plan, job: WindowJob, lanes: int, *lengths: int) -> None:
+    tensors = [job.x, job.y, job.indices, *job.epilogue.operands, *(job.filters[:2] if job.filters and job.inner > 1 else ())]
+    aligned = all(tensor.is_aligned(lanes) for tensor in tensors if tensor)
+    plan.require_size(aligned and not any(length % lanes for length in lengths), f"the data is not in aligned runs of {lanes}")
+
+
+def _plan_tiles(gpu: Gpu, job: WindowJob, tiling: Tiling, plan: Plan) -> None:
+    job = tiling.specialise(job)
+    depth, height, width = job.axes
+    loads, merges = tiling.work(job)
+    if tiling.pixels > 1:
+        _require_vectors(plan, job, tiling.lanes, width.size, width.out)
+        job = job._replace(axes=(depth, height, width._replace(before=Fixed(width.before))))
+        loads *= (width.stride + 2) / width.kernel
+    else:
+        _require_vectors(plan, job, tiling.lanes, job.inner)
+    if job.filters:
+        job = job._replace(filters=job.filters._replace(groups=Divisor.of(job.filters.groups), multiplier=Divisor.of(job.filters.multiplier)))
+        loads += depth.kernel * height.kernel * width.kernel
+    bands = ONE if type(height.out) is Fixed else ceil_div(height.out, tiling.rows)
+    vectors = ONE if type(job.inner) is Fixed else ceil_div(job.inner, tiling.lanes)
+    counts = (job.outer, depth.out, bands, ceil_div(width.out, tiling.width), vectors)
+    merges *= tiling.lanes / (2 if job.reducer.effort == 2 else 1)  # a maximum is one instruction here
+    instructions = loads * (4 + tiling.lanes * (job.x.dtype.size < 4)) + merges + tiling.rows * tiling.columns * (4 + 3 * tiling.lanes)
+    narrow = 1 + 1 / (tiling.lanes * job.x.dtype.size)  # narrow accesses keep too few bytes in flight
+    launch_nest(plan, gpu, window_tiles, counts, job, tiling.compiled(), instructions=instructions, traffic=job.traffic * narrow)
+
+
+class RowTile(Tile):
+    """Vectors run along a row. They are picked out of aligned loads, which the left padding's size settles."""
+
+    def read_row(self, row: Pointer, valid: Number, left: Number, offsets: list[int]) -> list[Value]:
+        lanes, width = self.tiling.lanes, self.job.axes[2]
+        origin = left + width.before
+        vectors = [[offset - width.before + lane * width.stride for lane in range(lanes)] for offset in offsets]
+        needed, cells = sorted({cell for vector in vectors for cell in vector}), {}
+        for chunk in sorted({cell // lanes for cell in needed}):
+            mine = [cell for cell in needed if cell // lanes == chunk]
+            size = next(size for size in (1 << n for n in range(lanes)) if mine[0] // size == mine[-1] // size)
+            first = mine[0] // size * size
+            values = (row + origin + first).load(size, valid & below(origin + chunk * lanes, width.size), self.fill)
+            cells |= {cell: values[cell - first] for cell in mine}
+        return [joined([cells[cell] for cell in vector]) for vector in vectors]
+
+
+def window_tiles(_: Number, nest: Nest, job: WindowJob, tiling: Tiling) -> None:
+    for outer, z, band, column, vector in nest.indices():
+        corner = z, band * tiling.rows, column * tiling.width
+        (RowTile if tiling.pixels > 1 else Tile)(job, tiling, outer, corner, vector * tiling.lanes).run()
+
+
+def _plan_scan(gpu: Gpu, job: WindowJob, whole: bool, lanes: int, plan: Plan) -> None:
+    job = scan.specialise(plan, job, whole=whole)
+    depth, height, width = job.axes
+    along = job.inner == 1
+    if along:
+        plan.require_size(job.x.is_aligned(lanes) and not width.size % lanes, f"a plane is not in aligned runs of {lanes}")
+    else:
+        _require_vectors(plan, job, lanes, job.inner)
+    vectors, steps = ceil_div(job.inner, lanes), ceil_div(width.most_taps, lanes if along else 1)
+    counts = (job.outer, depth.out, height.out, width.out, vectors)
+    results, rows = math.prod(counts), depth.most_taps * height.most_taps
+    if not results:
+        raise Decline("there is nothing to do")
+
+    def cost(members: int) -> float:
+        turns, side = rows * ceil_div(steps, members), max(BLOCK // members if not along else 1, 1)
+        contiguous = lanes * job.x.dtype.size * (members if along else min(side, vectors))
+        spread = 1 if not along or whole else min(width.most_taps, 4) / 4
+        instructions = 150 + 25 * rows + turns * (8 + lanes * job.reducer.effort) + 15 * members.bit_length()
+        traffic = job.traffic * (1 + 1 / (lanes * job.x.dtype.size)) * max(64 / contiguous * spread, 1) ** 0.5
+        return estimate(gpu, results * members, instructions, traffic, rows + turns / 4)
+
+    members = min((1 << n for n in range(BLOCK.bit_length())), key=cost)
+    shared_bytes = BLOCK * lanes * (job.accumulator.size + 8 * bool(job.indices))
+    reach = max(axis.size * axis.out * axis.adaptive for axis in job.axes)  # only so that huge ones get 64-bit indices
+    arguments = job._replace(inner=ONE) if along else job, Fixed(lanes), members, max(reach, results * members)
+    schedule = Launch(ceil_div(results * members, BLOCK), shared_bytes)
+    plan.launch(window_scan, Nest.of(counts), *arguments, schedule=schedule, cost=cost(members))
+
+
+def window_scan(_: Number, nest: Nest, job: WindowJob, lanes: int, members: Number, __: Number) -> None:
+    """`members` threads share each window's rows. Neighbouring threads read neighbouring memory."""
+    along, (depth, height, width) = type(job.inner) is Fixed, job.axes
+    thread, results, fill = thread_index(), BLOCK // members, job.reducer.padding(job.x.dtype)
+    member, place = (thread % members, thread // members) if along else (thread // results, thread % results)
+    flat = block_index() * results + place
+    outer, z, y, x, vector = unravel(minimum(flat, nest.total - 1), nest.divisors)  # all threads reach the barriers
+    channel = 0 if along else vector * lanes
+    plane = job.x + (outer * depth.size * height.size * width.size * job.inner + channel)
+    origin = (((outer * depth.out + z) * height.out + y) * width.out + x) * job.inner + channel
+    site = Site(job, (z, y, x), origin, 1 if along else lanes)
+
+    def read(cell: Pointer, left: Number) -> tuple[list[Value], Number]:
+        return [cell.load(lanes, fill=fill)], positions(range(lanes)) if along else 0
+
+    spacing = lanes if along else 1
+    (state,) = scan.scan([site], plane, read, lanes, member * spacing, members * spacing)
+    if along:
+        state = fold_lanes(job.reducer.merge_interleaved, state)
+    state = tuple(combine(job.reducer.merge_interleaved, state, 1 if along else results, members))
+    with when((member == 0) & (flat < nest.total)):
+        site.store(state)
