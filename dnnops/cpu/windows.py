@@ -45,7 +45,7 @@ def _tilings(machine: Machine, job: WindowJob) -> Iterator[tuple[str, Tiling]]:
         rows = 1 if height is UNIT else budget if height.stride == 1 else budget // 2
         columns = 1 if rows > 1 or unroll_width else 4
         yield "tiles of pixels", Tiling(rows, columns, lanes, lanes // job.inner, unroll_height, unroll_width)
-    else:
+    if job.inner > 1:
         rows = 1 if height is UNIT else 2
         yield "tiles of channels", Tiling(rows, budget // rows, lanes, 1, unroll_height, width.kernel <= 16)
 

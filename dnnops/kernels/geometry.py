@@ -41,7 +41,7 @@ class Axis(NamedTuple):
 
     @property
     def is_pointwise(self) -> bool:
-        return self.out == self.size and (self.adaptive or (self.kernel, self.stride, self.before) == (1, 1, 0))
+        return not self.adaptive and (self.kernel, self.stride, self.before, self.after) == (1, 1, 0, 0)
 
     @property
     def overhangs(self) -> bool:

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from dnnops.kernels.geometry import UNIT, Axis
 from dnnops.kernels.language import Number, Pointer, Value, Variables, loop, minimum
 from dnnops.kernels.reducers import State
+from dnnops.kernels.tile import has_long_steps
 from dnnops.kernels.window import Site, Tap, WindowJob
 from dnnops.planner.plan import Decline, Fixed, Plan
 
+LEAST_TAPS, LEAST_WHOLE_TAPS = 64, 16
 SEGMENT = 512  # steps summed on their own first, so that a long sum does not drown its later terms
 
 # Given a cell's address and the cells left in its row: a vector for each site, and each lane's distance from the cell.
@@ -21,6 +23,8 @@ def specialise(plan: Plan, job: WindowJob, *, whole: bool) -> WindowJob:
     """`job` with run-time windows. With `whole`, each plane becomes one long row."""
     if not job.reducer.separable:
         raise Decline("it has no weights")
+    if job.most_taps < (LEAST_WHOLE_TAPS if whole else LEAST_TAPS) and not any(map(has_long_steps, job.axes)):
+        raise Decline("the window is small enough for tiles")
     if whole:
         if not all(axis.adaptive or axis.extent == axis.kernel and not axis.before for axis in job.axes):
             raise Decline("the window is padded or dilated")

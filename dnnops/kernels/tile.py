@@ -38,7 +38,7 @@ class Tiling(NamedTuple):
         """`job` with the window parameters that this tiling unrolls on marked as compile-time."""
         if any(axis.adaptive for axis in job.axes):
             raise Decline("adaptive windows differ in size")
-        if any(max(axis.stride, axis.dilation) > LARGEST_STEP for axis in job.axes):
+        if any(map(has_long_steps, job.axes)):
             raise Decline(f"a stride or dilation is over {LARGEST_STEP}")
         axes = tuple(
             axis._replace(
@@ -60,6 +60,10 @@ class Tiling(NamedTuple):
         else:
             merges = self.columns * self.rows * height.kernel * width.kernel
         return depth.kernel * rows * columns, depth.kernel * merges * job.reducer.effort
+
+
+def has_long_steps(axis: Axis) -> bool:
+    return max(axis.stride, axis.dilation) > LARGEST_STEP
 
 
 def _distinct_reads(axis: Axis, count: int, spacing: int, unrolled: bool) -> int:

@@ -55,6 +55,11 @@ class WindowJob(NamedTuple):
     def outputs(self) -> Number:
         return self.outer * math.prod(axis.out for axis in self.axes) * self.inner
 
+    @property
+    def most_taps(self) -> float:
+        """The cells in a window, for an input of any size."""
+        return math.prod(math.inf if axis.adaptive else axis.kernel for axis in self.axes)
+
     def stacked(self) -> WindowJob:
         """A 1-D job as one plane with a row for each `outer`, so that a tile can span several."""
         if self.axes[1] is not UNIT or self.filters or self.indices:

@@ -158,7 +158,7 @@ def _weight_axes(text: Any, rank: int) -> tuple[tuple[int, ...], bool]:
         return tuple(range(rank)), False
     letters = text.upper() if isinstance(text, str) else ""
     leading = "IM" if "M" in letters else "OI"
-    if len(letters) != rank or len(set(letters) - set(leading)) != rank - 2 or set(letters) - {*leading, *SPATIAL_LETTERS}:
+    if len(letters) != rank or len(set(letters)) != rank or set(letters) - set(SPATIAL_LETTERS) != set(leading):
         raise ValueError(f"weight_format must name {rank} axes, in the manner of 'OIHW', 'HWIO' or 'HWIM'; got {text!r}")
     spatial = [place for place, letter in enumerate(letters) if letter not in leading]
     return (*map(letters.index, leading), *spatial), leading == "IM"

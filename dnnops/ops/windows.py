@@ -17,7 +17,7 @@ from dnnops.planner.plan import Decline, Plan
 from dnnops.planner.tensor import Tensor
 
 PASS_BYTES = 8 << 20  # the most scratch that a pass takes, unless one plane needs more
-SEPARABLE_TAPS = 25  # below this, a register tile shares as much as separate passes would
+SEPARABLE_TAPS = 64  # below this, a register tile shares as much as separate passes would
 
 Build = Callable[..., None]
 
@@ -57,9 +57,9 @@ def solve(plan: Plan, job: WindowJob) -> None:
     """Run `job` in one pass; or, if its window is large and its reducer allows, in one pass for each axis."""
     sliding = [axis for axis in job.axes if not axis.is_pointwise]
     exact = not isinstance(job.reducer, Mean) or job.y.dtype.is_float  # an integer mean must round only once
-    large = math.prod(axis.most_taps for axis in sliding) >= SEPARABLE_TAPS
-    if len(sliding) > 1 and large and job.reducer.separable and exact and not job.indices:
-        plan.choose([("one pass", lambda trial: trial.solve(job)), ("one pass an axis", lambda t: _separate(t, job))])
+    if len(sliding) > 1 and job.most_taps >= SEPARABLE_TAPS and job.reducer.separable and exact and not job.indices:
+        ways = {"one pass": lambda trial: trial.solve(job), "one pass an axis": lambda trial: _separate(trial, job)}
+        plan.choose(ways.items(), standby=True)
     else:
         plan.solve(job)
 

@@ -1,0 +1,73 @@
+"""Small inputs that other libraries have got wrong."""
+
+from math import inf, nan
+
+import pytest
+import torch
+
+import dnnops
+from tests.places import assert_matches
+
+CEIL = {"stride": 2, "padding": 1, "ceil_mode": True}
+SLIDING = {"mode": "avg", "stride": 1}
+EVEN = {"alpha": 2, "beta": 1, "k": 1}
+ROWS = {
+    "ceil mode adds no empty window": (dnnops.pool, [1, 2, 3, 4, 5], 2, CEIL, [1, 3, 5]),
+    "overhang is not counted": (dnnops.pool, [1, 2, 3, 4], 3, CEIL | {"mode": "avg"}, [1, 3, 2]),
+    "padding is not counted": (dnnops.pool, [1, 2, 3, 4], 3, CEIL | {"mode": "avg", "count_include_pad": False}, [1.5, 3, 4]),
+    "a NaN does not smear": (dnnops.pool, [1, nan, 3, 4, 5], 2, SLIDING, [nan, nan, 3.5, 4.5]),
+    "a large cell does not cancel": (dnnops.pool, [1e20, 1, 1, 1], 2, SLIDING, [5e19, 1, 1]),
+    "a large channel does not cancel": (dnnops.lrn, [1e18, 1, 1, 1], 2, EVEN, [0, 0, 1 / 3, 1 / 3]),
+    "even LRN window": (dnnops.lrn, [1, 2, 3], 2, EVEN, [1 / 2, 1 / 3, 3 / 14]),
+    "even ONNX window": (dnnops.lrn, [1, 2, 3], 2, EVEN | {"convention": "onnx"}, [1 / 6, 1 / 7, 3 / 10]),
+}
+
+
+def floats(values):
+    return torch.tensor(values, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_row(place, name):
+    op, x, size, options, expected = ROWS[name]
+    place.check(floats(expected), op, place.put(floats(x)), size, **options)
+
+
+def test_a_ragged_edge_is_not_darkened(place):
+    x = torch.full((5,), 200, dtype=torch.uint8)
+    place.check(x[:3], dnnops.pool, place.put(x), 2, mode="avg", ceil_mode=True)
+
+
+def test_maximum_keeps_nan_and_infinity(place):
+    x, expected = place.put(floats([1, nan, nan, 3, -inf, -inf])), floats([nan, nan, -inf])
+    place.check((expected, torch.tensor([1, 2, 4])), dnnops.pool, x, 2, return_indices=True)
+    place.check(expected, dnnops.pool, x, 2)
+
+
+def test_half_precision_sums_in_single(place):
+    y = dnnops.pool(place.put(torch.ones(64, 64, dtype=torch.float16)), 64, mode="avg")
+    assert y.tolist() == [[1]]
+
+
+def test_a_long_mean_keeps_its_accuracy(place):
+    x = torch.rand(1, 1, 700, 900, generator=torch.Generator().manual_seed(0)) + 100
+    assert_matches(dnnops.global_pool(place.put(x), mode="avg"), x.double().mean().view(1, 1, 1, 1), scale=0.1)
+
+
+def test_prelu_never_multiplies_zero_by_infinity(place):
+    x, slopes = place.put(floats([inf, -inf, 2, -2])), place.put(floats([0.25, 0.5, inf, 0.25]))
+    place.check(floats([inf, -inf, 2, -0.5]), dnnops.depthwise, x, slopes, mode="prelu")
+
+
+def test_lstm_never_reads_its_padding(place):
+    cell = dnnops.LSTMWeights(torch.ones(4, 1), torch.ones(4, 1))
+    expected = floats([[0.36961, 0.75051], [0.81116, 0.60828], [0, 0]])
+    y, _ = dnnops.lstm(place.put(floats([[1], [2], [nan]])), [(cell, cell)], lengths=2)
+    assert_matches(y, expected)
+
+
+def test_an_empty_batch(place):
+    x = place.put(torch.empty(0, 3, 8, 8))
+    assert dnnops.depthwise_conv(x, place.put(torch.ones(6, 1, 3, 3))).shape == (0, 6, 6, 6)
+    assert dnnops.pool(x, 2).shape == (0, 3, 4, 4)
+    assert dnnops.lrn(x, 3).shape == x.shape

@@ -1,0 +1,62 @@
+"""Seeded random problems, with NaN and infinity in the data, through every candidate."""
+
+import random
+
+import pytest
+import torch
+
+import dnnops
+from tests import oracles
+
+SEEDS = range(12)
+
+
+def random_input(rng, place, shape, dtype=torch.float32):
+    """Values on the host, and the same values on the device in a random layout or as a strided view."""
+    generator = torch.Generator().manual_seed(rng.getrandbits(32))
+    x = torch.randint(-4, 5, shape, generator=generator).to(dtype) / 2  # few values, so maxima tie
+    for special in rng.sample([torch.nan, torch.inf, -torch.inf], rng.randint(0, 3)):
+        x.view(-1)[rng.randrange(x.numel())] = special
+    spatial = "dhw"[5 - len(shape) :]
+    layout = rng.choice([f"nc{spatial}", f"n{spatial}c", f"nC{spatial}4c", f"nC{spatial}16c", None])
+    return x, place.put(x, layout) if layout else place.put(x.repeat_interleave(2, -1))[..., ::2]
+
+
+def random_window(rng):
+    rank = rng.randint(1, 3)
+    kernel, stride, dilation = ([rng.randint(1, most) for _ in range(rank)] for most in (4, 3, 2))
+    sizes = [(k - 1) * d + rng.randint(1, 40 // rank**2 + 2) for k, d in zip(kernel, dilation, strict=True)]
+    padding = rng.choice([0, 1, "same", "same_lower", [(rng.randint(0, 3), rng.randint(0, 3)) for _ in range(rank)]])
+    shape = (rng.randint(1, 3), rng.choice([1, 3, 8, 19]), *sizes)
+    return shape, kernel, {"stride": stride, "padding": padding, "dilation": dilation}, "NC" + "DHW"[-rank:]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_pool(place, seed):
+    rng = random.Random(seed)
+    shape, kernel, options, data_format = random_window(rng)
+    x, placed = random_input(rng, place, shape)
+    options |= rng.choice([{}, {"return_indices": True}, {"mode": "avg"}, {"mode": "avg", "count_include_pad": False}])
+    options["ceil_mode"] = rng.random() < 0.5
+    place.check(oracles.pool(x, kernel, **options), dnnops.pool, placed, kernel, **options, data_format=data_format)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_depthwise_conv(place, seed):
+    rng = random.Random(100 + seed)
+    shape, kernel, options, data_format = random_window(rng)
+    x, placed = random_input(rng, place, shape)
+    outputs = shape[1] * rng.choice([1, 1, 3])
+    weights = torch.randn(outputs, 1, *kernel, generator=torch.Generator().manual_seed(seed)), torch.arange(outputs) / 9
+    expected = oracles.depthwise_conv(x, *weights, **options)
+    place.check(expected, dnnops.depthwise_conv, placed, *map(place.put, weights), **options, data_format=data_format)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_lrn(place, seed):
+    rng = random.Random(200 + seed)
+    shape, _, _, data_format = random_window(rng)
+    x, placed = random_input(rng, place, shape)
+    size, options = rng.randint(1, 7), {"alpha": 0.7, "beta": rng.choice([0.75, 0.5, 1, 0.3]), "k": 1.5}
+    options |= {"across": rng.choice(["channels", "space"]), "convention": rng.choice(["pytorch", "onnx"])}
+    place.check(oracles.lrn(x, size, **options), dnnops.lrn, placed, size, **options, data_format=data_format)
