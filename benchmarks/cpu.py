@@ -27,7 +27,7 @@ def build(name, case, arrays):
         return runners.floor(case, x, reference())
     convert = {"convert": torch.Tensor.numpy} if name == "dnnops" and arrays == "numpy" else {}
     run = getattr(runners, f"with_{name}")(case, x, weights, **convert)
-    runners.check(case, run(), reference())
+    runners.check(name, case, run(), reference())
     return run, 0
 
 

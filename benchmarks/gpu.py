@@ -19,9 +19,10 @@ def prepare(case, compiled):
     if compiled and case.op != "lstm":
         team["compile"] = runners.with_torch(case, x, weights, compiled=True)
     expected = team["eager"]()
-    for run in team.values():
-        runners.check(case, run(), expected)
-    return team, *runners.floor(case, x, expected)
+    for name, run in team.items():
+        runners.check(name, case, run(), expected)
+    torch.cuda.empty_cache()
+    return team, x
 
 
 def peak(dtype):
@@ -29,7 +30,8 @@ def peak(dtype):
     return 2 * 4096**3 / report.microseconds(lambda: matrix @ matrix, 0.02, torch.cuda.synchronize)
 
 
-def race(suite, case, team, copy, flops, rounds):
+def race(suite, case, team, x, rounds):
+    copy, flops = runners.floor(case, x, team["eager"]())
     samples = [
         {name: report.microseconds(run, ROUND_SECONDS, torch.cuda.synchronize) for name, run in (team | {"floor": copy}).items()}
         for _ in range(rounds)
@@ -48,13 +50,12 @@ def serve(cases, arguments, ready, turn, results):
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1 << 20
     try:
-        prepared = [prepare(case, not arguments.eager) for _, case in cases]
-    except BaseException:
-        ready.abort()
-        raise
-    ready.wait()
+        prepared = [(suite, case, *prepare(case, not arguments.eager)) for suite, case in cases]
+    finally:
+        ready.wait()  # a process that fails must not hold the others up
     with turn:
-        results.extend([race(*named, *parts, arguments.rounds) for named, parts in zip(cases, prepared, strict=True)])
+        results.extend([race(*parts, arguments.rounds) for parts in prepared])
+        torch.cuda.empty_cache()
 
 
 def main():
@@ -82,6 +83,8 @@ def main():
             worker.join()
         rows = sorted(shared[2], key=lambda row: (row["suite"], row["family"], row["case"]))
     report.summarise(rows, arguments, torch.cuda.get_device_name())
+    if len(rows) < len(cases):
+        raise SystemExit(f"{len(cases) - len(rows)} cases did not run")
 
 
 if __name__ == "__main__":

@@ -52,9 +52,21 @@ def functional(case, F):
     return lambda *arrays: op(*arrays, *arguments)
 
 
+def shifted_lrn(case):
+    size, beta = case.options["k"], case.options.get("beta", 0.75)
+
+    def lrn(x):
+        squares = TF.pad(x.movedim(1, -1) ** 2, (size // 2, (size - 1) // 2))
+        total = sum(squares[..., first : first + x.shape[1]] for first in range(size))
+        return x * (1 + ALPHA / size * total.movedim(-1, 1)) ** -beta
+
+    return lrn
+
+
 def with_torch(case, x, weights, compiled=False):
     if case.op != "lstm":
-        function = functional(case, TF)
+        # In PyTorch 2.11, compiling its own LRN for channels-last data gives wrong values and reads out of bounds.
+        function = shifted_lrn(case) if compiled and case.op == "lrn" and case.channels_last else functional(case, TF)
         function = torch.compile(function, dynamic=False) if compiled else function
         return lambda: function(x, *weights)
     if lengths := lengths_of(case):
@@ -146,11 +158,11 @@ def floor(case, x, result):
     return lambda: target.copy_(source), case.flops(y.numel())
 
 
-def check(case, result, expected):
+def check(name, case, result, expected):
     """Raise unless the first result agrees with PyTorch's."""
     result, expected = torch.as_tensor(first(result)), first(expected)
     if case.channels_last and result.is_contiguous() and result.shape == expected.movedim(1, -1).shape != expected.shape:
         result = result.movedim(-1, 1)
     error = (result.reshape(expected.shape).float() - expected.float()).norm() / expected.float().norm()
     if not error < {"float16": 5e-3, "bfloat16": 3e-2}.get(case.dtype, 1e-4):
-        raise AssertionError(f"{case}: relative error {error}")
+        raise AssertionError(f"{name} is wrong on {case}: relative error {error}")

@@ -54,7 +54,7 @@ class CudaBackend:
         device = checked(driver.cuDeviceGet(number))
 
         def attribute(name: str) -> int:
-            return checked(driver.cuDeviceGetAttribute(driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
+            return checked(driver.cuDeviceGetAttribute(getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
 
         self.gpu = Gpu(
             checked(driver.cuDeviceGetName(128, device)).partition(b"\0")[0].decode(),
@@ -95,7 +95,7 @@ class CudaBackend:
                 limits = {"MAX_DYNAMIC_SHARED_SIZE_BYTES": self.gpu.shared_bytes}
                 limits |= {"NON_PORTABLE_CLUSTER_SIZE_ALLOWED": 1} if self.gpu.capability >= 90 else {}
                 for name, limit in limits.items():
-                    checked(driver.cuFuncSetAttribute(function, driver.CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{name}"], limit))
+                    checked(driver.cuFuncSetAttribute(function, getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}"), limit))
                 self._functions[signature.key] = function
             return self._functions[signature.key]
 

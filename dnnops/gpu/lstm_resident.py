@@ -27,7 +27,7 @@ from dnnops.planner.plan import Plan
 from dnnops.planner.tensor import ALIGNMENT
 
 MOST_CHUNKS = 8  # 16-byte runs of weights that a thread holds for each gate: 128 registers in all
-LARGEST_CLUSTER = 16
+LARGEST_CLUSTER = PARTITION = 16  # multiprocessors
 MOST_PIECES = 8
 TENSOR_ROWS = 8  # sequences in one tensor-core product
 EXCHANGE_CYCLES = {"block": 60, "cluster": 450, "grid": 2300}
@@ -96,8 +96,9 @@ class Team(NamedTuple):
         granule = TENSOR_ROWS if tiling.sharers > 1 else 1
         most_rows = (gpu.shared_bytes - 16) // (sum(tiling.shared_bytes(granule)) - 16) * granule
         # Clusters cannot straddle the chip's partitions, so some multiprocessors go unused.
-        usable = gpu.processors - (self.exchange == "cluster") * (self.blocks > 2) * self.blocks * 3 // 2
-        resident = max(usable // self.blocks, 1)
+        resident = gpu.processors // self.blocks
+        if self.exchange == "cluster" and self.blocks > 2:
+            resident = max(PARTITION // self.blocks * gpu.processors * 15 // (16 * PARTITION), 1)
         rows = min(ceil_div(chunk.batch, max(resident // directions, 1)), most_rows)
         rows = min(max(rows, granule * (self.blocks > 8)), chunk.batch)
         teams, capacity = directions * ceil_div(chunk.batch, rows), round_up(rows, granule)
