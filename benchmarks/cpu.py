@@ -22,7 +22,7 @@ def build(name, case, arrays):
         matrix = torch.rand(1, 1536, 1536)  # as a convolution, the product goes to oneDNN
         return lambda: torch.conv1d(matrix, matrix.view(1536, 1536, 1)), 2 * 1536**3
     x, weights = runners.data(case)
-    reference = runners.with_torch(case, x, weights)
+    reference = runners.with_torch(case, x.contiguous(), weights)  # PyTorch refuses channels-last uint8
     if name == "floor":
         return runners.floor(case, x, reference())
     convert = {"convert": torch.Tensor.numpy} if name == "dnnops" and arrays == "numpy" else {}

@@ -8,6 +8,7 @@ import torch
 import dnnops
 from dnnops import calls
 from dnnops.inspection import capture
+from dnnops.interop.torch_tensors import TorchTensors
 from dnnops.planner import store
 
 NAMES = ["cpu", "simulated", "cuda"]
@@ -52,6 +53,16 @@ class Place:
             assert_matches(call.runner(choice)(arrays), expected, scale, str(call.plan(choice)))
 
 
+def poisoned(allocator):
+    """Results and scratch start as NaN, so that an element that is never written cannot pass by luck."""
+
+    def poison(tensor):
+        tensor.untyped_storage().fill_(0xFF)
+        return tensor
+
+    return lambda *arguments: lambda: poison(allocator(*arguments)())
+
+
 @contextlib.contextmanager
 def enter(name, monkeypatch):
     if name == "cuda" and not torch.cuda.is_available():
@@ -62,7 +73,6 @@ def enter(name, monkeypatch):
         monkeypatch.setattr(calls, "backend_for", lambda device: simulator.BACKEND)
     monkeypatch.setattr(type(calls.backend_for(calls.HOST)), "precompile", lambda self, plan: None)
     store.runners.clear()
-    torch.use_deterministic_algorithms(True, warn_only=True)  # this fills new tensors, and so results and scratch, with NaN
+    monkeypatch.setattr(TorchTensors, "allocator", poisoned(TorchTensors.allocator))
     yield Place(name)
-    torch.use_deterministic_algorithms(False)
     store.runners.clear()

@@ -67,7 +67,7 @@ class VectorEmitter(Emitter):
             # x86's instruction returns its second operand if either is NaN, so only the first needs a test.
             left, right = operands
             plain = where(left > right if name == "max" else left < right, left, right)
-            return plain if isinstance(left.handle, ir.Constant) else where(left != left, left, plain)
+            return plain if isinstance(left.handle, ir.Constant) else where(left == left, plain, left)
         elif dtype.is_float and name in FLOAT_INTRINSICS:
             handle = self.call(f"llvm.{FLOAT_INTRINSICS[name]}.{_suffix(kind)}", kind, *handles)
         elif dtype.is_float:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dnnops.cpu.schedule import prefetch
+from dnnops.cpu.schedule import LINE_BYTES, prefetch
 from dnnops.cpu.target import Target
 from dnnops.kernels.language import Number, Pointer, Variables, fma, loop, typed, when
 from dnnops.planner.dtypes import DType
@@ -14,7 +14,6 @@ from dnnops.planner.layout import ceil_div, round_up
 from dnnops.planner.plan import Fixed
 
 PANEL_VECTORS = 4
-LINE_BYTES = 64
 
 
 class Microkernel(NamedTuple):

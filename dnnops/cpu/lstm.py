@@ -19,8 +19,9 @@ from dnnops.kernels import functions
 from dnnops.kernels.language import (
     Number, Pointer, Value, first_lanes, lane_sum, loop, minimum, positions, typed, when, where,
 )  # fmt: skip
+from dnnops.kernels.signature import Strided
 from dnnops.kernels.recurrence import (
-    GATES, Cell, CellWeights, Clock, PerDirection, RecurrenceJob, Strided, Units, advance_row,
+    GATES, Cell, CellWeights, Clock, PerDirection, RecurrenceJob, Units, advance_row,
 )  # fmt: skip
 from dnnops.planner import maps
 from dnnops.planner.dtypes import DType

@@ -11,6 +11,7 @@ from dnnops.kernels.language import Number, Pointer, Value, Variables, emitter, 
 from dnnops.planner.layout import ceil_div
 from dnnops.planner.plan import Plan
 
+LINE_BYTES = 64
 CYCLES_PER_US = 3500
 BYTES_PER_US = 40_000  # one core's share of memory
 STEP_US = 0.1

@@ -5,141 +5,201 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from dnnops.cpu.schedule import Machine, Nest, Task, launch_nest, prefetch
+from dnnops.cpu.schedule import Machine, Nest, Task, launch_nest
+from dnnops.cpu.strips import WIDEST_SHUFFLE, Lookahead, PixelStrip, Roll, Strip, lane_pattern
+from dnnops.cpu.target import Target
 from dnnops.kernels import scan
-from dnnops.kernels.geometry import ONE, UNIT, Axis
+from dnnops.kernels.geometry import ONE, UNIT
 from dnnops.kernels.language import (
-    Number, Pointer, Value, below, first_lanes, fold_lanes, loop, minimum, positions, shuffle, when,
+    Number, Pointer, Value, Variables, emitter, first_lanes, fold_lanes, loop, minimum, positions, typed, when,
 )  # fmt: skip
 from dnnops.kernels.reducers import BlockedSumOfSquares
-from dnnops.kernels.tile import Tile, Tiling, reads
+from dnnops.kernels.tile import Tiling
 from dnnops.kernels.window import Site, WindowJob
 from dnnops.planner.layout import ceil_div, round_up
-from dnnops.planner.plan import Candidates, Fixed, Plan
+from dnnops.planner.plan import Candidates, Decline, Fixed, Plan
 
-RUN = 4096  # about this many elements of a row make one unit of work
-WIDEST_SHUFFLE = 8  # larger strides gather
+BAND_BYTES = 24 << 10  # of input in one unit of work, if its rows are short
+LONG_ROW_BYTES = 4096  # longer rows are streams of their own, and a unit has about LONG_ROWS of them
+LONG_ROWS = 8
+RUN_BYTES = 64 << 10  # the most of one row in a unit
+AHEAD_BYTES = 512
+CACHED_BYTES = 1 << 20  # a smaller job gains nothing from prefetching
 SCAN_VECTORS = 4
 
 
+class Stream(NamedTuple):
+    """A unit prefetches at ahead + strip * across + row * down, so that memory is read in order."""
+
+    ahead: Number
+    across: Number
+    down: Number
+    down_if_wide: Number
+
+    def at(self, origin: Pointer, strip: Number, tiling: Tiling) -> Lookahead:
+        return Lookahead(origin + (self.ahead + strip * self.across), self.down if tiling.columns == 1 else self.down_if_wide)
+
+
+class Walk(NamedTuple):
+    """A unit of work is `rows` by `span` outputs, of all channels."""
+
+    rows: Number
+    span: Number
+    inputs: Stream
+    outputs: Stream
+    masks_are_free: bool
+    few_channels: bool  # too few to fill a vector
+
+
 def candidates(machine: Machine, job: WindowJob) -> Candidates:
-    for name, tiling in _tilings(machine, job):
-        yield name, functools.partial(_plan_tiles, machine, job, tiling)
+    lanes = machine.target.lanes(job.accumulator)
+    for name, shaped, pixels in _shapes(job, lanes):
+        yield name, functools.partial(_plan_strips, machine, shaped, pixels)
     yield "scan each window", functools.partial(_plan_scan, machine, job, False)
     yield "scan whole planes", functools.partial(_plan_scan, machine, job, True)
 
 
-def _tilings(machine: Machine, job: WindowJob) -> Iterator[tuple[str, Tiling]]:
-    _, height, width = job.axes
-    lanes, budget = machine.target.lanes(job.accumulator), machine.target.registers // 4
-    if job.indices:
-        budget //= 2
+def _shapes(job: WindowJob, lanes: int) -> Iterator[tuple[str, WindowJob, int]]:
+    """Each way to fill a vector: the job as it sees it, and the pixels in a vector."""
     if isinstance(job.reducer, BlockedSumOfSquares):
-        lanes = max(lanes, job.reducer.block)
-        yield "tiles of channel blocks", Tiling(4, 1, lanes, lanes)
+        yield "strips of channel blocks", job, max(lanes, job.reducer.block)
         return
-    unroll_height = height.kernel <= 16
-    unroll_width = width.kernel <= (16 if job.reducer.separable else 4 if height.kernel > 1 else 8)
     if job.inner <= lanes // 2:
-        rows = 1 if height is UNIT else budget if height.stride == 1 else budget // 2
-        columns = 1 if rows > 1 or unroll_width else 4
-        yield "tiles of pixels", Tiling(rows, columns, lanes, lanes // job.inner, unroll_height, unroll_width)
+        yield "strips of pixels", job.stacked(), lanes // job.inner
     if job.inner > 1:
-        rows = 1 if height is UNIT else 2
-        yield "tiles of channels", Tiling(rows, budget // rows, lanes, 1, unroll_height, width.kernel <= 16)
+        rolls = job.axes[1] is UNIT and (not job.filters or job.axes[2].kernel <= 12)
+        upright = job.upright() if rolls else job
+        yield "strips of channels", upright, lanes if upright.inner == 1 else 1
 
 
-def _plan_tiles(machine: Machine, job: WindowJob, tiling: Tiling, plan: Plan) -> None:
+def _tiling(target: Target, job: WindowJob, pixels: int) -> Tiling:
+    """The widest strip that pays, and that fits the registers."""
+    depth, height, width = job.axes
+    unroll_height = height.kernel <= 32 and ceil_div(height.kernel, height.stride) <= target.registers * 3 // 4
+    taps = height.kernel * width.kernel * bool(job.filters)
+    is_light = taps < target.registers // 2  # then its weights stay in registers, and nothing is gained by sharing them
+    if width is UNIT:
+        most = 1
+    elif height is UNIT:
+        most = 8 if pixels == 1 else 4
+    elif pixels == 1:
+        most = 2 if taps and is_light and depth is UNIT else 4
+    else:
+        most = 4 if width.kernel == 1 or not is_light else 2 if taps and depth is not UNIT else 1
+    each = Roll.of(height, unroll_height).open_rows * (1 + bool(job.indices)) + 1
+    columns = max(min((target.registers - 3 - taps * is_light) // each, most), 1)
+    lanes = max(target.lanes(job.accumulator), pixels)
+    return Tiling(1, columns, lanes, pixels, unroll_height, width.kernel <= (64 if height.kernel == 1 else 16))
+
+
+def _walk(target: Target, job: WindowJob, tiling: Tiling, roll: Roll) -> Walk:
+    (_, height, width), size = job.axes, job.x.dtype.size
+    is_long = width.size * job.inner * size >= LONG_ROW_BYTES or height is UNIT
+    rows = LONG_ROWS // len(roll.new_taps) if is_long else BAND_BYTES // (width.size * job.inner * size * height.stride)
+    rows = max(rows, 4 * (roll.open_rows - 1), 1) * roll.phases  # each band reads its neighbour's last rows again
+    rows = ceil_div(height.out, max(height.out // rows, 1))
+    vector = tiling.lanes if tiling.pixels == 1 else tiling.pixels * job.inner
+
+    def stream(columns: int, row_stride: int, stride: int, reads: int, lead: int) -> Stream:
+        across, pitch = vector * stride, columns * job.inner * row_stride
+        if job.traffic < CACHED_BYTES:
+            return Stream(0, 0, 0, 0)
+        if is_long:  # further along the same row
+            return Stream(max(AHEAD_BYTES // size, tiling.width * stride * job.inner), across, pitch // reads, pitch // reads)
+        return Stream(rows * pitch, across * (rows + lead) * reads, across, across * tiling.columns)  # the next band
+
+    return Walk(
+        ONE if type(height.out) is Fixed else rows,
+        round_up(max(RUN_BYTES // (job.inner * size * width.stride), 1), tiling.width),
+        stream(width.size, height.stride, width.stride, len(roll.new_taps), roll.open_rows - 1),
+        stream(width.out, 1, 1, 1, 0),
+        target.has_masks,
+        tiling.pixels == 1 and job.inner < tiling.lanes,
+    )
+
+
+def _turn_cycles(job: WindowJob, tiling: Tiling, roll: Roll) -> float:
+    """For one vector of results."""
+    (depth, height, width), rows = job.axes, len(roll.new_taps)
+    if tiling.pixels == 1:
+        loads = 1.6 * tiling.work(job._replace(axes=(UNIT, UNIT, width)))[0] / tiling.columns
+    else:
+        loads = 0.6 * width.kernel * (width.stride if width.stride <= WIDEST_SHUFFLE else 4 * tiling.lanes)
+    merges = rows * (width.kernel - 1) + roll.taps if job.reducer.separable else roll.taps * width.kernel
+    looped = 0 if tiling.unroll_width else 4 * rows * width.kernel / tiling.columns
+    layers = depth.kernel * (1 if tiling.unroll_height else height.kernel)
+    return 1.5 + layers * max(rows * loads, 0.5 * merges * job.reducer.effort, looped) + 8 * bool(job.epilogue.operands)
+
+
+def _plan_strips(machine: Machine, job: WindowJob, pixels: int, plan: Plan) -> None:
+    if job.filters and job.filters.by_channel:
+        raise Decline("gathering the weights for each strip costs more than packing them once")
+    tiling = _tiling(machine.target, job, pixels)
     job = tiling.specialise(job)
-    depth, height, width = job.axes
-    if tiling.pixels > 1:
-        span, channels, vectors = max(RUN // (tiling.width * job.inner), 1) * tiling.width, ONE, 1
-    else:
-        span = max(RUN // (tiling.width * job.inner), 1) * tiling.width
-        channels, vectors = ceil_div(job.inner, RUN), ceil_div(job.inner, tiling.lanes)
-    bands = ONE if type(height.out) is Fixed else ceil_div(height.out, tiling.rows)
-    counts = (job.outer, depth.out, bands, ceil_div(width.out, span), channels)
-    loads, merges = tiling.work(job)
-    if tiling.pixels > 1:
-        loads *= width.stride if width.stride <= WIDEST_SHUFFLE else 2 * tiling.lanes
-    tiles = job.outer * depth.out * bands * ceil_div(width.out, tiling.width) * vectors
-    cycles = tiles * (10 + loads * 0.7 + merges * 0.4 + tiling.rows * tiling.columns * 2)
-    launch_nest(plan, machine, window_tiles, counts, job, tiling.compiled(), span, cycles=cycles, traffic=job.traffic)
+    (depth, height, width), roll = job.axes, Roll.of(job.axes[1], tiling.unroll_height)
+    walk = _walk(machine.target, job, tiling, roll)
+    groups = job.filters.groups if job.filters else ONE
+    bands = ONE if type(height.out) is Fixed else ceil_div(height.out, walk.rows)
+    counts = (job.outer // groups, groups, depth.out, bands, ceil_div(width.out, walk.span))
+    vectors = ceil_div(width.out, pixels) * (1 if pixels > 1 else ceil_div(job.inner, tiling.lanes))
+    turns = walk.rows + (roll.open_rows - 1) * roll.phases
+    cycles = job.outer * depth.out * bands * (10 + vectors * (10 / tiling.columns + turns * _turn_cycles(job, tiling, roll)))
+    launch_nest(plan, machine, window_strips, counts, job, tiling.compiled(), walk, cycles=cycles, traffic=job.traffic)
 
 
-class PixelTile(Tile):
-    """Vectors run along a row. With a stride, they are shuffled together from adjacent loads."""
-
-    def read_row(self, row: Pointer, valid: Number, left: Number, offsets: list[int]) -> list[Value]:
-        lanes, inner, width = self.tiling.lanes, self.job.inner, self.job.axes[2]
-        start, lane = row + left * inner, positions(range(lanes))
-
-        def mask(distance: Number) -> Number:
-            return valid & below(left * inner + distance, width.size * inner) if self.check_columns else valid
-
-        @functools.cache
-        def chunk(first: int) -> Value:
-            return (start + first).load(lanes, mask(lane + first), self.fill)
-
-        vectors = []
-        for offset in offsets:
-            first, pattern = _pattern(self.tiling, inner, width, offset)
-            if width.stride > WIDEST_SHUFFLE:
-                distances = positions([first + element for element in pattern])
-                vectors.append(start.gather(distances, mask(distances), self.fill))
-            else:
-                vectors.append(shuffle([chunk(first + n) for n in range(0, max(pattern) + 1, lanes)], pattern))
-        return vectors
-
-    def column_mask(self, column: Number) -> Number:
-        pixels = self.tiling.pixels
-        if self.check_columns:
-            pixels = minimum(self.job.axes[2].out - column, pixels)
-        return first_lanes(pixels * self.job.inner, self.tiling.lanes)
+def _reach(job: WindowJob, tiling: Tiling) -> Number:
+    """The input columns that a strip's loads cover."""
+    width = job.axes[2]
+    if tiling.pixels == 1:
+        return (tiling.columns - 1) * width.stride + width.extent
+    last_tap = (width.kernel - 1) * width.dilation
+    offset = (tiling.width - tiling.pixels) * width.stride + (last_tap if tiling.unroll_width else 0)
+    first, pattern = lane_pattern(tiling, job.inner, width, offset)
+    return ceil_div(first + round_up(max(pattern) + 1, tiling.lanes), job.inner) + (0 if tiling.unroll_width else last_tap)
 
 
-def _pattern(tiling: Tiling, inner: int, width: Axis, offset: int) -> tuple[int, list[int]]:
-    """The element that the loads for pixel `offset` start at, and where each lane lies from there."""
-    phase = offset % width.stride
-    pattern = [(phase + lane // inner * width.stride) * inner + lane % inner for lane in range(tiling.pixels * inner)]
-    return (offset - phase) * inner, pattern + list(range(len(pattern), tiling.lanes))
+def _across(job: WindowJob, wide: Tiling, start: Number, stop: Number, masked: bool) -> Iterator[tuple[Tiling, Number, bool]]:
+    """Loop over a row's strips: each one's tiling, first column, and whether it must check the edges.
+
+    Wide strips cover the middle, and strips one vector wide the rest. With `masked`, checking costs nothing.
+    """
+    width, narrow = job.axes[2], wide._replace(columns=1)
+    if width is UNIT or (masked and wide.columns == 1):
+        for x in loop(start, stop, narrow.width):
+            yield narrow, x, masked
+        return
+    done = Variables([typed(start, emitter().index)])
+    for _ in loop(start, stop, narrow.width):
+        (x,) = done.get()
+        if masked:
+            fits = x + wide.width - wide.pixels < stop
+        else:
+            fits = (width.start(x) >= 0) & (width.start(x) + _reach(job, wide) <= width.size) & (x + wide.width <= stop)
+        for tiling, condition, checked in ((wide, fits, masked), (narrow, ~fits & (x < stop), True)):
+            with when(condition):
+                yield tiling, x, checked
+                done.set([x + tiling.width])
 
 
-def window_tiles(task: Task, nest: Nest, job: WindowJob, tiling: Tiling, span: Number) -> None:
-    depth, height, width = job.axes
-    if tiling.pixels > 1:
-        last_tap = width.kernel - 1
-        last = max(reads(width, tiling.columns, tiling.pixels, range(width.kernel if tiling.unroll_width else 1)))
-        first, pattern = _pattern(tiling, job.inner, width, last)
-        reach = ceil_div(first + round_up(max(pattern) + 1, tiling.lanes), job.inner)
-        reach += 0 if tiling.unroll_width else last_tap * width.dilation
-    else:
-        reach = (tiling.columns - 1) * width.stride + width.extent
-
-    def inside(axis: Axis, index: Number, outputs: int, cells: Number) -> Number:
-        return (axis.start(index) >= 0) & (axis.start(index) + cells <= axis.size) & (index + outputs <= axis.out)
-
-    for outer, z, band, run, channel_run in nest.indices(task):
-        y = band * tiling.rows
-        rows_inside = inside(depth, z, 1, depth.extent) & inside(
-            height, y, tiling.rows, (tiling.rows - 1) * height.stride + height.extent
-        )
-        for x in loop(run * span, minimum(run * span + span, width.out), tiling.width):
-            interior = rows_inside & inside(width, x, tiling.width, reach)
-            if tiling.pixels > 1:
-                with when(interior):
-                    PixelTile(job, tiling, outer, (z, y, x), checked=(False, False)).run()
-                with when(~interior):
-                    PixelTile(job, tiling, outer, (z, y, x)).run()
-                continue
-            for channel in loop(channel_run * RUN, minimum(channel_run * RUN + RUN, job.inner), tiling.lanes):
-                full = interior & (channel + tiling.lanes <= job.inner)
-                with when(full):
-                    Tile(job, tiling, outer, (z, y, x), channel, checked=(False, False)).run()
-                with when(~full):
-                    mask = first_lanes(job.inner - channel, tiling.lanes)
-                    Tile(job, tiling, outer, (z, y, x), channel, lane_mask=mask).run()
+def window_strips(task: Task, nest: Nest, job: WindowJob, wide: Tiling, walk: Walk) -> None:
+    (depth, height, width), lanes = job.axes, wide.lanes
+    kind, mask = PixelStrip if wide.pixels > 1 else Strip, first_lanes(job.inner, lanes) if walk.few_channels else True
+    vectors = 1 if wide.pixels > 1 or walk.few_channels else ceil_div(job.inner, lanes)
+    for batch, group, z, band, run in nest.indices(task):
+        outer, y, start = batch * nest.counts[1] + group, band * walk.rows, run * walk.span
+        newest_layer = minimum(depth.start(z) + depth.extent, depth.size) - 1
+        stop = minimum(start + walk.span, width.out)
+        for tiling, x, checked in _across(job, wide, start, stop, walk.masks_are_free and wide.pixels > 1):
+            for vector in loop(vectors):
+                # A last vector that would hang over starts early instead, and repeats some channels.
+                channel = minimum(vector * lanes, job.inner - lanes) if isinstance(vectors, Value) else 0
+                strip = kind(job, tiling, outer, group, z, x, channel, checked, mask)
+                place = x // tiling.pixels * vectors + vector * tiling.columns
+                inputs = walk.inputs.at(strip.row_start(newest_layer, height.start(y)), place, tiling)
+                outputs = walk.outputs.at(job.y + strip.row_offset(y), place, tiling)
+                strip.run(y, minimum(walk.rows, height.out - y), inputs, outputs)
 
 
 def _plan_scan(machine: Machine, job: WindowJob, whole: bool, plan: Plan) -> None:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dnnops.gpu import cublas, lstm_resident, lstm_stepwise
 from dnnops.gpu.lstm_chunk import Chunk, UnitMajor
 from dnnops.gpu.schedule import Gpu
-from dnnops.kernels.recurrence import RecurrenceJob, Strided
+from dnnops.kernels.signature import Strided
+from dnnops.kernels.recurrence import RecurrenceJob
 from dnnops.planner import maps
 from dnnops.planner.layout import Layout, ceil_div
 from dnnops.planner.plan import Candidates, Plan

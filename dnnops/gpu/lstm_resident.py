@@ -7,6 +7,7 @@ multiplies h by the block's weights, adds up the partial sums in the cell, and s
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from dnnops.gpu.lstm_chunk import Chunk
 from dnnops.gpu.schedule import CYCLES_PER_US, LAUNCH_US, Gpu, Launch
 from dnnops.gpu.threads import BLOCK, WARP, block_index, ptx, shared, synchronize, thread_index
 from dnnops.kernels import functions
-from dnnops.kernels.language import Number, Pointer, Value, fma, loop, minimum, shuffle, typed, when, where
+from dnnops.kernels.language import Number, Pointer, fma, in_pairs, loop, minimum, shuffle, typed, when, where
 from dnnops.kernels.recurrence import GATES, CellWeights, PerDirection, RecurrenceJob
 from dnnops.planner import maps
 from dnnops.planner.dtypes import DType, float16, float32, int32, uint32
@@ -248,7 +249,7 @@ class _Block:
         for item, row, exists in self._items():
             start = self.sums + (row * tiling.sums_pitch + self.thread % tiling.units * 4)
             parts = [(start + n * self.capacity * tiling.sums_pitch).load(4, exists) for n in range(tiling.slices)]
-            total = _tree_sum([(self.inputs + 4 * item).load(4, exists), *parts])
+            total = in_pairs(operator.add, [(self.inputs + 4 * item).load(4, exists), *parts])
             sums, before = [total[gate] for gate in GATES], (self.states + 2 * item).load(2, exists)
             live = chunk.clock.is_live(frame, self.first_row + (row if exists is True else where(exists, row, 0)))
             c = chunk.cell.next_state(functions, sums, before[1], self.table)
@@ -264,8 +265,3 @@ class _Block:
             state, indices = (self.states + 2 * item).load(2, exists), (self.direction, self.first_row + row, self.unit)
             self.chunk.h.at(*indices).store(state[0], exists & self.is_real)
             self.chunk.keep_cell(state[1], exists & self.is_real, *indices)
-
-
-def _tree_sum(values: list[Value]) -> Value:
-    half = len(values) // 2
-    return _tree_sum(values[:half]) + _tree_sum(values[half:]) if half else values[0]

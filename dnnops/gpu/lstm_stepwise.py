@@ -13,7 +13,8 @@ from dnnops.gpu.threads import BLOCK, block_index, combine, shared, synchronize,
 from dnnops.kernels import functions
 from dnnops.kernels.geometry import ONE
 from dnnops.kernels.language import Number, Value, loop, typed, where
-from dnnops.kernels.recurrence import GATES, RecurrenceJob, Strided, Units, advance_row
+from dnnops.kernels.signature import Strided
+from dnnops.kernels.recurrence import GATES, RecurrenceJob, Units, advance_row
 from dnnops.planner import maps
 from dnnops.planner.layout import ceil_div
 from dnnops.planner.plan import Plan

@@ -6,14 +6,14 @@ import functools
 import math
 from collections.abc import Iterator
 
-from dnnops.gpu.emitter import joined
 from dnnops.gpu.schedule import Gpu, Launch, Nest, estimate, launch_nest
 from dnnops.gpu.threads import BLOCK, Divisor, block_index, combine, thread_index, unravel
+from dnnops.gpu.tiles import RowTile, ThreadTile
 from dnnops.kernels import scan
 from dnnops.kernels.geometry import ONE, UNIT
-from dnnops.kernels.language import Number, Pointer, Value, below, fold_lanes, minimum, positions, when
+from dnnops.kernels.language import Number, Pointer, Value, fold_lanes, minimum, positions, when
 from dnnops.kernels.reducers import BlockedSumOfSquares
-from dnnops.kernels.tile import Tile, Tiling
+from dnnops.kernels.tile import Tiling
 from dnnops.kernels.window import Site, WindowJob
 from dnnops.planner.layout import ceil_div
 from dnnops.planner.plan import Candidates, Decline, Fixed, Plan
@@ -85,27 +85,10 @@ def _plan_tiles(gpu: Gpu, job: WindowJob, tiling: Tiling, plan: Plan) -> None:
     launch_nest(plan, gpu, window_tiles, counts, job, tiling.compiled(), instructions=instructions, traffic=job.traffic * narrow)
 
 
-class RowTile(Tile):
-    """Vectors run along a row. They are picked out of aligned loads, which the left padding's size settles."""
-
-    def read_row(self, row: Pointer, valid: Number, left: Number, offsets: list[int]) -> list[Value]:
-        lanes, width = self.tiling.lanes, self.job.axes[2]
-        origin = left + width.before
-        vectors = [[offset - width.before + lane * width.stride for lane in range(lanes)] for offset in offsets]
-        needed, cells = sorted({cell for vector in vectors for cell in vector}), {}
-        for chunk in sorted({cell // lanes for cell in needed}):
-            mine = [cell for cell in needed if cell // lanes == chunk]
-            size = next(size for size in (1 << n for n in range(lanes)) if mine[0] // size == mine[-1] // size)
-            first = mine[0] // size * size
-            values = (row + origin + first).load(size, valid & below(origin + chunk * lanes, width.size), self.fill)
-            cells |= {cell: values[cell - first] for cell in mine}
-        return [joined([cells[cell] for cell in vector]) for vector in vectors]
-
-
 def window_tiles(_: Number, nest: Nest, job: WindowJob, tiling: Tiling) -> None:
     for outer, z, band, column, vector in nest.indices():
-        corner = z, band * tiling.rows, column * tiling.width
-        (RowTile if tiling.pixels > 1 else Tile)(job, tiling, outer, corner, vector * tiling.lanes).run()
+        group, kind = outer % job.filters.groups if job.filters else 0, RowTile if tiling.pixels > 1 else ThreadTile
+        kind(job, tiling, outer, group, z, column * tiling.width, vector * tiling.lanes).run(band * tiling.rows)
 
 
 def _plan_scan(gpu: Gpu, job: WindowJob, whole: bool, lanes: int, plan: Plan) -> None:

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
+from dnnops.interop.host_memory import LEAST_RECYCLED_BYTES, LINE_BYTES, data_address, recycled_bytes
 from dnnops.interop.library import HOST, Device, Library
 from dnnops.planner import dtypes
 from dnnops.planner.dtypes import DType
+from dnnops.planner.layout import Layout
 from dnnops.planner.tensor import Tensor
 
-_pointer_at = ctypes.c_size_t.from_address
-_DATA_FIELD = object.__basicsize__  # NumPy's ABI puts it right after the object header; `.ctypes` is ten times slower
-
-
-def data_address(array: np.ndarray) -> int:
-    return _pointer_at(id(array) + _DATA_FIELD).value
+LEAST_ALIGNED_BYTES = 64 << 10  # NumPy aligns to 16 bytes, so every vector store would touch two cache lines
 
 
 def describe_strided(array: Any, skew: int = 0) -> Tensor:
@@ -56,7 +53,18 @@ class NumpyArrays(Library):
         return array if is_ordinary(array) else array.astype(array.dtype.newbyteorder("="))
 
     def allocator(self, dtype: DType, shape: Sequence[int], order: Sequence[int], device: Device) -> Callable[[], Any]:
-        return ordered_allocator(np.empty, np.dtype(dtype.name), shape, order)
+        kind, size = np.dtype(dtype.name), math.prod(shape) * dtype.size
+        if size < LEAST_ALIGNED_BYTES:
+            return ordered_allocator(np.empty, kind, shape, order)
+        strides = [stride * dtype.size for stride in Layout(tuple(order)).strides(tuple(shape))]
+        if size >= LEAST_RECYCLED_BYTES:
+            return lambda: np.ndarray(shape, kind, recycled_bytes(size), 0, strides)
+
+        def allocate_aligned() -> np.ndarray:
+            buffer = np.empty(size + LINE_BYTES, np.uint8)
+            return np.ndarray(shape, kind, buffer, -data_address(buffer) % LINE_BYTES, strides)
+
+        return allocate_aligned
 
     def begin_write(self, array: np.ndarray, name: str) -> None:
         if not array.flags.writeable:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from array_api_compat import array_namespace, device
 
+from dnnops.interop.host_memory import data_address
 from dnnops.interop.library import HOST, Device, Library
-from dnnops.interop.numpy_arrays import NumpyArrays, data_address
+from dnnops.interop.numpy_arrays import NumpyArrays
 from dnnops.planner import dtypes
 from dnnops.planner.dtypes import DType
 from dnnops.planner.tensor import Tensor

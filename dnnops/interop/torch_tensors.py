@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from dnnops.interop.host_memory import LEAST_RECYCLED_BYTES, recycled_bytes
 from dnnops.interop.library import HOST, Device, Library
 from dnnops.planner import dtypes
 from dnnops.planner.dtypes import DType
@@ -50,6 +52,13 @@ class TorchTensors(Library):
 
     def allocator(self, dtype: DType, shape: Sequence[int], order: Sequence[int], device: Device) -> Callable[[], Any]:
         strides, kind = Layout(tuple(order)).strides(tuple(shape)), getattr(torch, dtype.name)
+        size = math.prod(shape) * dtype.size
+        if device == HOST and size >= LEAST_RECYCLED_BYTES:
+            empty = functools.partial(torch.empty, 0, dtype=kind, device="cpu")
+            return lambda: empty().set_(torch.from_numpy(recycled_bytes(size)).untyped_storage(), 0, shape, strides)
+        if device == HOST or torch.cuda.device_count() == 1:
+            # torch.compile's generated code allocates with these. They skip the dispatcher, and take a third as long.
+            return functools.partial(getattr(torch._C._dynamo.guards, f"_empty_strided_{device.kind}"), tuple(shape), strides, kind)
         return functools.partial(torch.empty_strided, shape, strides, dtype=kind, device=torch.device(str(device)))
 
     def stream(self, device: Device) -> Callable[[], int]:

@@ -253,6 +253,12 @@ def shuffle(sources: Sequence[Value], lanes: Sequence[int]) -> Value:
     return emitter().shuffle(sources, lanes)
 
 
+def in_pairs(merge: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
+    """`functools.reduce` as a balanced tree, whose steps need not wait for each other."""
+    half = len(items) // 2
+    return merge(in_pairs(merge, items[:half]), in_pairs(merge, items[half:])) if half else items[0]
+
+
 def fold_lanes(merge: Callable[[Any, Any], Any], state: tuple[Value, ...]) -> tuple[Value, ...]:
     """Merge the lanes of `state` down to one, by halves."""
     while (half := state[0].lanes // 2) > 0:

@@ -126,20 +126,6 @@ def advance_row(
         yield unit, state, cell.hidden(functions, unit.sums, state, unit.table, normalise)
 
 
-class Strided(NamedTuple):
-    """A tensor with its strides as run-time arguments."""
-
-    pointer: Any
-    strides: tuple[Number, ...]
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> Strided:
-        return cls(tensor, tensor.strides)
-
-    def at(self, *indices: Number) -> Pointer:
-        return self.pointer + sum(index * stride for index, stride in zip(indices, self.strides, strict=False))
-
-
 class Clock(NamedTuple):
     """Which frame each direction reads at each step, and whether a sequence has reached it."""
 

@@ -114,7 +114,7 @@ class Mean(Sum):
         if not isinstance(self.divisor, str):
             return (xp.divide(state[0], self.divisor),)
         counts = [
-            axis.kernel if self.divisor == "kernel" or site.interior else axis.span(at, padded=self.divisor == "padded")[1]
+            axis.kernel if self.divisor == "kernel" else axis.span(at, padded=self.divisor == "padded")[1]
             for axis, at in zip(site.job.axes, site.coordinates, strict=True)
         ]
         count = maximum(math.prod(n.to(self.dtype) if isinstance(n, Value) else n for n in counts), 1)
@@ -162,7 +162,7 @@ class Convolution(Sum):
     separable = False
 
     def start(self, site: Site) -> State:
-        return (site.bias(),)
+        return (site.bias,)
 
     def enter(self, value: Value, tap: Tap) -> State:
         return (value * tap.weight(),)

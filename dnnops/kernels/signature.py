@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dnnops.kernels.language import Number, Pointer
 from dnnops.planner import dtypes
 from dnnops.planner.dtypes import DType
 from dnnops.planner.plan import Step
@@ -26,6 +27,20 @@ class Parameter:
 
     dtype: DType | None
     is_pointer: bool = False
+
+
+class Strided(NamedTuple):
+    """A tensor with its strides as run-time arguments."""
+
+    pointer: Any
+    strides: tuple[Number, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Strided:
+        return cls(tensor, tensor.strides)
+
+    def at(self, *indices: Number) -> Pointer:
+        return self.pointer + sum(index * stride for index, stride in zip(indices, self.strides, strict=False))
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import ClassVar, NamedTuple
 
 from dnnops.kernels.geometry import UNIT, Axis
-from dnnops.kernels.language import Number, Pointer, Value, Variables, below, first_lanes, loop, positions, shuffle
+from dnnops.kernels.language import Number, Pointer, Value, Variables, below, first_lanes, in_pairs, loop, positions, shuffle
 from dnnops.kernels.reducers import State
 from dnnops.kernels.window import Site, Tap, WindowJob
 from dnnops.planner.plan import Decline, Fixed
@@ -79,145 +81,162 @@ def reads(axis: Axis, count: int, spacing: int, taps: range) -> dict[int, Users]
     return dict(sorted(users.items()))
 
 
-class Tile:
-    """Computes and stores the tile whose first output is at `corner`. Subclasses say how a row is read.
+Weights = Callable[[int, int], Value]  # by the row and the column of a tap
 
-    This class reads vectors of channels. Bounds are tested only on the axes that `checked` names.
+
+class Tile:
+    """`columns` vectors of results side by side, from `column` on. Each backend walks down the rows in its own way.
+
+    This class reads vectors of channels. The left and right edges are tested only if `checked`.
     """
+
+    layers_inside_rows: ClassVar[bool] = False  # then a 3-D window's cells do not arrive in row-major order
 
     def __init__(
         self,
         job: WindowJob,
         tiling: Tiling,
         outer: Number,
-        corner: tuple[Number, Number, Number],
-        channel: Number = 0,
-        *,
+        group: Number,
+        z: Number,
+        column: Number,
+        channel: Number,
+        checked: bool = True,
         lane_mask: Number = True,
-        checked: tuple[bool, bool] = (True, True),
     ) -> None:
-        self.job, self.tiling, self.corner, self.channel, self.lane_mask = job, tiling, corner, channel, lane_mask
-        self.outer, (self.check_rows, self.check_columns) = outer, checked
-        self.group = outer % job.filters.groups if job.filters else 0
+        self.job, self.tiling, self.outer, self.group = job, tiling, outer, group
+        self.z, self.column, self.channel, self.checked, self.lane_mask = z, column, channel, checked, lane_mask
         self.fill = job.reducer.padding(job.x.dtype)
         self.pixel_lanes = tiling.lanes if tiling.pixels == 1 else job.inner
         self.lane_pixel = positions([min(lane // self.pixel_lanes, tiling.pixels - 1) for lane in range(tiling.lanes)])
+        self.bias = self._per_channel(job.filters.bias + group * job.inner) if job.filters and job.filters.bias else 0
 
-    def read_row(self, row: Pointer, valid: Number, left: Number, offsets: list[int]) -> list[Value]:
-        """The vectors that start at pixels `left + offset` of `row`."""
+    def reader(self, row: Pointer, valid: Number, left: Number, offsets: list[int]) -> Callable[[int], Value]:
+        """For each of `offsets`, the vector that starts at pixel `left + offset` of `row`."""
         inner, size, start = self.job.inner, self.job.axes[2].size, row + (left * self.job.inner + self.channel)
-        return [
-            (start + offset * inner).load(
-                self.tiling.lanes,
-                (valid & below(left + offset, size) if self.check_columns else valid) & self.lane_mask,
-                self.fill,
-            )
-            for offset in offsets
-        ]
+
+        def read(offset: int) -> Value:
+            mask = (valid & below(left + offset, size) if self.checked else valid) & self.lane_mask
+            return (start + offset * inner).load(self.tiling.lanes, mask, self.fill)
+
+        return read
 
     def column_mask(self, column: Number) -> Number:
         """Which lanes of the result vector that starts at `column` exist."""
-        return (column < self.job.axes[2].out if self.check_columns else True) & self.lane_mask
+        return (column < self.job.axes[2].out if self.checked else True) & self.lane_mask
 
-    def run(self) -> None:
-        job, tiling = self.job, self.tiling
-        depth, height, width = job.axes
-        sites = self._sites()
-        states = [job.reducer.start(site) for site in sites]
-        if isinstance(depth.kernel, Value) or not (tiling.unroll_height and tiling.unroll_width):
-            carried = [Variables(site.widen(state)) for site, state in zip(sites, states, strict=True)]
-            for layer in loop(depth.kernel):
-                for first_row, row_taps in _tap_groups(height, tiling.unroll_height):
-                    for first_column, column_taps in _tap_groups(width, tiling.unroll_width):
-                        states = [tuple(variables.get()) for variables in carried]
-                        self._accumulate(states, (layer, first_row, first_column), row_taps, column_taps)
-                        for variables, state in zip(carried, states, strict=True):
-                            variables.set(state)
-            states = [tuple(variables.get()) for variables in carried]
-        else:
-            self._accumulate(states, (0, 0, 0), range(height.kernel), range(width.kernel))
-        for site, state in zip(sites, states, strict=True):
-            self.store(site, state)
+    def row_offset(self, y: Number) -> Number:
+        """Where row `y` starts in the output."""
+        depth, height, width = self.job.axes
+        return ((self.outer * depth.out + self.z) * height.out + y) * (width.out * self.job.inner)
 
-    def store(self, site: Site, state: State) -> None:
-        site.store(state)
-
-    def _sites(self) -> list[Site]:
-        job, tiling, (z, y, x) = self.job, self.tiling, self.corner
-        depth, height, width = job.axes
-        origin = (((self.outer * depth.out + z) * height.out + y) * width.out + x) * job.inner + self.channel
-        filters, interior = job.filters, not (self.check_rows or self.check_columns)
-        bias = 0 if filters is None or filters.bias is None else self._per_channel(filters.bias, self.group)
-        masks = [self.column_mask(x + column * tiling.pixels) for column in range(tiling.columns)]
+    def sites(self, y: Number, row: int = 0, exists: Number = True) -> list[Site]:
+        """The results in row `y + row`."""
+        job, tiling, width = self.job, self.tiling, self.job.axes[2]
+        origin = self.row_offset(y) + (self.column * job.inner + self.channel)
         return [
             Site(
                 job,
-                (z, y + row, x + column * tiling.pixels + self.lane_pixel),
-                (row * width.out + column * tiling.pixels) * job.inner,
+                (self.z, y + row, self.column + first + self.lane_pixel),
+                (row * width.out + first) * job.inner,
                 tiling.lanes,
-                (y + row < height.out if row and self.check_rows else True) & masks[column],
+                exists & self.column_mask(self.column + first),
                 origin,
-                interior,
-                lambda: bias,
+                self.bias,
             )
-            for row in range(tiling.rows)
-            for column in range(tiling.columns)
+            for first in range(0, tiling.width, tiling.pixels)
         ]
 
-    def _per_channel(self, table: Pointer, entry: Number) -> Value:
-        """Row `entry` of a [..., inner] table, lined up with the lanes."""
-        tiling, start = self.tiling, table + (entry * self.job.inner + self.channel)
-        if tiling.pixels == 1:
-            return start.load(tiling.lanes, self.lane_mask)
+    def _per_channel(self, start: Pointer, spacing: Number = 1) -> Value:
+        """One value for each channel, lined up with the lanes."""
+        tiling, start = self.tiling, start + self.channel * spacing
         if self.pixel_lanes == 1:
             return start.load()
+        if isinstance(spacing, Value) or spacing > 1:
+            return start.gather(positions(range(tiling.lanes)) * spacing)
+        if tiling.pixels == 1:
+            return start.load(tiling.lanes, self.lane_mask)
         pixel = start.load(tiling.lanes, first_lanes(self.pixel_lanes, tiling.lanes))
         return shuffle([pixel], [lane % self.pixel_lanes for lane in range(tiling.lanes)])
 
-    def _accumulate(self, states: list[State], first: tuple[Number, ...], row_taps: range, column_taps: range) -> None:
-        """Merge into `states` the taps at `first` plus each of `row_taps` and `column_taps`."""
-        job, tiling, reducer = self.job, self.tiling, self.job.reducer
-        depth, height, width = job.axes
-        z, top, left = (
-            axis.start(at) + tap * axis.dilation for axis, at, tap in zip(job.axes, self.corner, first, strict=True)
-        )
-        source = self.outer // job.filters.multiplier if job.filters else self.outer
-        pitch = width.size * job.inner
-        plane = job.x + ((source * depth.size + z) * height.size + top) * pitch
-        columns = reads(width, tiling.columns, tiling.pixels, column_taps)
+    def weights(self, first: tuple[Number, ...]) -> Weights:
+        """The weights of the taps from `first` on. Each is loaded where it is first asked for."""
+        job, (depth, height, width) = self.job, self.job.axes
 
         @functools.cache
-        def weight(row_tap: int, column_tap: int) -> Value:
+        def weight(row: int, column: int) -> Value:
             assert job.filters
-            entry = ((self.group * depth.kernel + first[0]) * height.kernel + first[1]) * width.kernel + first[2]
-            return self._per_channel(job.filters.weight + entry * job.inner, row_tap * width.kernel + column_tap)
+            taps = depth.kernel * height.kernel * width.kernel
+            corner, tap = (first[0] * height.kernel + first[1]) * width.kernel + first[2], row * width.kernel + column
+            if job.filters.by_channel:
+                return self._per_channel(job.filters.weight + corner + tap, taps)
+            return self._per_channel(job.filters.weight + (self.group * taps + corner) * job.inner + tap * job.inner)
 
-        def position(row: int, offset: int) -> Number:
-            return (z * height.size + top + row) * width.size + left + offset + self.lane_pixel * width.stride
+        return weight
 
-        for row, row_users in reads(height, tiling.rows, 1, row_taps).items():
-            valid = below(z, depth.size) & below(top + row, height.size) if self.check_rows else True
-            vectors = self.read_row(plane + row * pitch, valid, left, list(columns))
-            shared: dict[int, State] = {}
-            for vector, (offset, column_users) in zip(vectors, columns.items(), strict=True):
-                value, place = vector.to(job.accumulator), functools.partial(position, row, offset)
-                if reducer.separable:
-                    entered = reducer.enter(value, Tap(place))
-                    for column, _ in column_users:
-                        shared[column] = reducer.merge(shared[column], entered) if column in shared else entered
-                    continue
-                for column, column_tap in column_users:
-                    for output, row_tap in row_users:
-                        tap = Tap(place, functools.partial(weight, row_tap, column_tap), row_tap)
-                        at = output * tiling.columns + column
-                        states[at] = reducer.merge(states[at], reducer.enter(value, tap))
-            for column, partial in shared.items():
-                for output, _ in row_users:
-                    at = output * tiling.columns + column
-                    states[at] = reducer.merge(states[at], partial)
+    def row_start(self, z: Number, y: Number) -> Pointer:
+        depth, height, width = self.job.axes
+        source = self.outer // self.job.filters.multiplier if self.job.filters else self.outer
+        return self.job.x + ((source * depth.size + z) * height.size + y) * (width.size * self.job.inner)
+
+    def merge_row(self, states: list[list[State]], users: Users, row: InputRow, taps: range, weights: Weights) -> None:
+        """Merge these `taps` of one input row into the states of each output row that `users` names."""
+        job, tiling, reducer, (depth, height, width) = self.job, self.tiling, self.job.reducer, self.job.axes
+        left = width.start(self.column) + row.first_tap * width.dilation
+        raw = self.reader(row.start, row.valid, left, list(reads(width, tiling.columns, tiling.pixels, taps)))
+        read = functools.cache(lambda offset: raw(offset).to(job.accumulator))
+
+        def position(offset: int) -> Number:
+            return (row.z * height.size + row.y) * width.size + left + offset + self.lane_pixel * width.stride
+
+        def offset(column: int, tap: int) -> int:
+            return column * tiling.pixels * width.stride + tap * width.dilation
+
+        if reducer.separable:
+            entered = functools.cache(lambda at: reducer.enter(read(at), Tap(functools.partial(position, at))))
+            in_order = type(depth.kernel) is not Value or not self.layers_inside_rows
+            for column in range(tiling.columns):
+                shared = in_pairs(reducer.merge, [entered(offset(column, tap)) for tap in taps])
+                for output, _ in users:
+                    merge = reducer.merge if in_order else reducer.merge_interleaved
+                    states[output][column] = merge(states[output][column], shared)
+            return
+        for tap, (output, row_tap), column in itertools.product(taps, users, range(tiling.columns)):
+            place = Tap(functools.partial(position, offset(column, tap)), functools.partial(weights, row_tap, tap), row_tap)
+            states[output][column] = reducer.merge(states[output][column], reducer.enter(read(offset(column, tap)), place))
 
 
-def _tap_groups(axis: Axis, unrolled: bool) -> Iterator[tuple[Number, range]]:
+class InputRow(NamedTuple):
+    start: Pointer
+    z: Number
+    y: Number
+    valid: Number
+    first_tap: Number  # on the width axis
+
+
+class Carried:
+    """A tile's states, kept in variables so that they outlive a run-time loop or branch."""
+
+    def __init__(self, sites: list[list[Site]], states: list[list[State]]) -> None:
+        self.slots = [
+            [Variables(site.widen(state)) for site, state in zip(*row, strict=True)] for row in zip(sites, states, strict=True)
+        ]
+
+    def get(self) -> list[list[State]]:
+        return [[tuple(slot.get()) for slot in row] for row in self.slots]
+
+    def set(self, states: list[list[State]]) -> None:
+        for slot, state in zip(itertools.chain(*self.slots), itertools.chain(*states), strict=True):
+            slot.set(state)
+
+    @contextmanager
+    def updated(self) -> Iterator[list[list[State]]]:
+        states = self.get()
+        yield states
+        self.set(states)
+
+
+def tap_groups(axis: Axis, unrolled: bool) -> Iterator[tuple[Number, range]]:
     """All the taps at once, or one on each turn of a run-time loop."""
     if unrolled:
         yield 0, range(axis.kernel)

@@ -32,6 +32,7 @@ class Filters(NamedTuple):
     bias: Any
     groups: Number
     multiplier: Number  # output `outer` reads input `outer // multiplier`
+    by_channel: bool = False  # the weights are [inner, taps] instead, as callers store them
 
 
 class WindowJob(NamedTuple):
@@ -59,6 +60,12 @@ class WindowJob(NamedTuple):
     def most_taps(self) -> float:
         """The cells in a window, for an input of any size."""
         return math.prod(math.inf if axis.adaptive else axis.kernel for axis in self.axes)
+
+    def upright(self) -> WindowJob:
+        """A 1-D job with its window on the height axis. If nothing tells channels apart, they become the width."""
+        if self.filters or self.indices:
+            return self._replace(axes=(UNIT, self.axes[2], UNIT))
+        return self._replace(axes=(UNIT, self.axes[2], UNIT._replace(size=self.inner, out=self.inner)), inner=1)
 
     def stacked(self) -> WindowJob:
         """A 1-D job as one plane with a row for each `outer`, so that a tile can span several."""
@@ -90,8 +97,7 @@ class Site:
     lanes: int
     where: Number = True
     origin: Number = 0
-    interior: bool = False  # its windows are known to lie inside the input
-    bias: Callable[[], Number] = lambda: 0
+    bias: Number = 0
 
     def widen(self, state: State, lanes: int | None = None) -> list[Any]:
         """`state` with Python numbers and scalars made into vectors."""

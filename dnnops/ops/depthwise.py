@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -199,11 +200,21 @@ class DepthwiseConv(Problem):
         if multiplier > 1 and not planar:
             x, multiplier = self._repeated(plan, x, layout, multiplier), 1
         # As one sample in the data's layout, the weights line up with the data's channels.
-        weight = maps.converted(plan, _joined(plan, self.filters).permute([None, *range(x.rank - 1)]), layout, x.dtype)
+        weight = _joined(plan, self.filters).permute([None, *range(x.rank - 1)])
         bias = self.bias and maps.converted(plan, _along_channels(self.bias, x.rank), layout, x.dtype)
         job = windows.fold(layout, x, y, dict(enumerate(self.axes, 2)), Convolution())
-        filters = Filters(weight, bias, job.outer // x.shape[0] * multiplier, ONE if multiplier == 1 else multiplier)
-        plan.solve(job._replace(outer=job.outer * multiplier, filters=filters, epilogue=Epilogue(self.activation)))
+        counts = job.outer // x.shape[0] * multiplier, ONE if multiplier == 1 else multiplier
+
+        def solve(by_channel: bool, trial: Plan) -> None:
+            packed = maps.converted(trial, weight, Layout.plain(x.rank) if by_channel else layout, x.dtype)
+            filters = Filters(packed, bias, *counts, by_channel)
+            trial.solve(job._replace(outer=job.outer * multiplier, filters=filters, epilogue=Epilogue(self.activation)))
+
+        if layout == Layout.channels_last(x.rank) and job.inner > 1:
+            ways = {"pack the weights": False, "read the weights as they are": True}
+            plan.choose(((name, functools.partial(solve, way)) for name, way in ways.items()), standby=True)
+        else:
+            solve(False, plan)
 
     @staticmethod
     def _repeated(plan: Plan, x: Tensor, layout: Layout, times: int) -> Tensor:
