@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from operator import call as invoke
 from typing import Any
 
 from dnnops.backends import backend_for
 from dnnops.blocked import Blocked
 from dnnops.interop import library_of
 from dnnops.interop.arguments import Argument, cleaned, common_device, is_array, storage
+from dnnops.interop.host_memory import data_address, thread_scratch
 from dnnops.interop.library import HOST
 from dnnops.planner import dtypes
 from dnnops.planner.layout import Layout
@@ -104,44 +104,38 @@ class Call:
         ]
 
     def _direct(self, plan: Plan) -> Run:
-        """Allocate with the caller's library, and pass the kernels its addresses and stream."""
-        launch, stream = plan.backend.bind(plan), self.library.stream(self.device)
-        fresh = self.outputs[bool(self.out) :]
-        allocators = [self._allocator(output) for output in fresh]
-        getters = [self._address_getter(slot) for slot in range(self.out_slot + 1)]
-        address = self.library.allocated_address()
-        if len(fresh) == 1 and not (self.out or plan.scratch_bytes or plan.packings or self.library.export):
-            if not self._is_blocked(fresh[0]):
-                (allocate,) = allocators
+        """Allocate with the caller's library, and pass the kernels its addresses and stream.
 
-                def run_simply(arrays: Arrays) -> Any:
-                    result = allocate()
-                    launch([*map(invoke, getters, arrays), address(result), 0], stream())
-                    return result
-
-                return run_simply
-
-        scratch = Tensor.dense(dtypes.uint8, [plan.scratch_bytes + SCRATCH_ALIGNMENT])
-        allocate_scratch = self._allocator(scratch) if plan.scratch_bytes else None
-        finish = self._finisher(fresh) if self.library.export or any(map(self._is_blocked, fresh)) else None
-        backend, packings, has_out = plan.backend, plan.packings, bool(self.out)
-
-        def run(arrays: Arrays) -> Any:
-            results = [*map(invoke, allocators)]
-            addresses = [*map(invoke, getters, arrays), *map(address, results), 0]
-            if allocate_scratch:
-                workspace = allocate_scratch()
-                addresses[-1] = -(-address(workspace) & -SCRATCH_ALIGNMENT)
-            for slot, packing in packings:
-                addresses.append(arrays[slot].address(backend, packing))
-            launch(addresses, stream())
-            if finish:
-                results = finish(results)
-            if has_out:
-                results.insert(0, arrays[-1])
-            return results[0] if len(results) == 1 else tuple(results)
-
-        return run
+        A small call spends most of its time here, so the function is written out for this plan, with no loops.
+        Only position numbers go into its text.
+        """
+        fresh, library = self.outputs[bool(self.out) :], self.library
+        scratch, on_host = Tensor.dense(dtypes.uint8, [plan.scratch_bytes + SCRATCH_ALIGNMENT]), self.device == HOST
+        names: dict[str, Any] = {
+            "launch": plan.backend.bind(plan),
+            "stream": library.stream(self.device),
+            "address": library.allocated_address(),
+            "backend": plan.backend,
+            "finish": self._finisher(fresh),
+            "workspace": functools.partial(thread_scratch, scratch.size) if on_host else self._allocator(scratch),
+            "scratch_address": data_address if on_host else library.allocated_address(),
+            **{f"address{slot}": self._address_getter(slot) for slot in self.arguments},
+            **{f"allocate{place}": self._allocator(output) for place, output in enumerate(fresh)},
+            **{f"packing{place}": packing for place, (_, packing) in enumerate(plan.packings)},
+        }
+        results = [f"result{place}" for place in range(len(fresh))]
+        addresses = [f"address{slot}(arrays[{slot}])" if slot in self.arguments else "0" for slot in range(self.out_slot + 1)]
+        addresses += [f"address({result})" for result in results]
+        addresses.append(f"-(-scratch_address(scratch) & -{SCRATCH_ALIGNMENT})" if plan.scratch_bytes else "0")
+        addresses += [f"arrays[{slot}].address(backend, packing{place})" for place, (slot, _) in enumerate(plan.packings)]
+        lines = [f"{result} = allocate{place}()" for place, result in enumerate(results)]
+        lines += ["scratch = workspace()"] * bool(plan.scratch_bytes)
+        lines.append(f"launch([{', '.join(addresses)}], stream())")
+        if library.export or any(map(self._is_blocked, fresh)):
+            lines.append(f"[{', '.join(results)}] = finish([{', '.join(results)}])")
+        lines.append(f"return {', '.join(['arrays[-1]'] * bool(self.out) + results)}")
+        exec("\n    ".join(["def run(arrays):", *lines]), names)
+        return names.pop("run")
 
     def _allocator(self, output: Tensor) -> Callable[[], Any]:
         if output.blocks:
@@ -149,8 +143,6 @@ class Call:
         return self.library.allocator(output.dtype, output.shape, output.layout.order, self.device)
 
     def _address_getter(self, slot: int) -> Callable[[Any], int]:
-        if slot not in self.arguments:
-            return id  # never read
         address = self.arguments[slot].library.address
         return (lambda array: address(array.buffer)) if slot in self.blocked_slots else address
 

@@ -23,10 +23,13 @@ def call(operator: Operator, arrays: Arrays, options: tuple[Any, ...]) -> Any:
     if intercept is not None:
         return intercept(operator, arrays, options)
     try:
-        key = [operator, options]
-        for array in arrays:
-            key.append(array if array is None else signatures[type(array)](array))
-        run = runners[tuple(key)]
+        if len(arrays) == 2 and arrays[1] is None:  # the commonest case, without the loop's cost
+            run = runners[operator, options, signatures[type(arrays[0])](arrays[0]), None]
+        else:
+            key = [operator, options]
+            for array in arrays:
+                key.append(array if array is None else signatures[type(array)](array))
+            run = runners[tuple(key)]
     except (KeyError, TypeError, RuntimeError):  # a new signature, an option that is a list, or a sparse tensor
         run = None
     return _first_call(operator, arrays, options) if run is None else run(arrays)

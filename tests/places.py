@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 import torch
 
@@ -73,6 +74,7 @@ def enter(name, monkeypatch):
         monkeypatch.setattr(calls, "backend_for", lambda device: simulator.BACKEND)
     monkeypatch.setattr(type(calls.backend_for(calls.HOST)), "precompile", lambda self, plan: None)
     store.runners.clear()
+    monkeypatch.setattr(calls, "thread_scratch", lambda size: np.full(size, 0xFF, np.uint8))
     monkeypatch.setattr(TorchTensors, "allocator", poisoned(TorchTensors.allocator))
     yield Place(name)
     store.runners.clear()

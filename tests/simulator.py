@@ -234,9 +234,6 @@ class Grid:
     def mapa(self, modifiers, mask, addresses, peer):
         return [addresses + (peer + 1 << PEER_SHIFT)]
 
-    def red(self, modifiers, mask, addresses, amount):
-        self.count(False, addresses, amount, mask)
-
     def mbarrier(self, modifiers, mask, *operands):
         """The barrier's first word counts the bytes still expected, and its second the phases begun."""
         if modifiers[0] == "init":

@@ -91,16 +91,16 @@ def test_scratch_stays_near_the_size_of_the_output(planning):
 def test_tuning_stores_the_fastest_candidate(monkeypatch, tmp_path):
     monkeypatch.setenv("DNNOPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(settings, "_tuning", None)
-    expected, measure, timed = dnnops.pool(X, 9), tuning.time_candidates, []
+    expected, measure, timed = dnnops.pool(X, 9, stride=10), tuning.time_candidates, []
 
     def rigged(call, arrays):
         timed.append(measure(call, arrays))
-        return timed[0] | {("scan each window",): 0}
+        return timed[0] | {("one pass an axis",): 0}
 
     monkeypatch.setattr(tuning, "time_candidates", rigged)
     for mode, count, chosen in [("cached", 0, False), ("on", 1, True), ("cached", 1, True), ("off", 1, False)]:
         dnnops.set_tuning(mode)
-        np.testing.assert_array_equal(dnnops.pool(X, 9), expected)
+        np.testing.assert_array_equal(dnnops.pool(X, 9, stride=10), expected)
         assert len(timed) == count
-        assert ("chosen   scan each window" in str(dnnops.explain(dnnops.pool, X, 9))) == chosen
+        assert ("chosen   one pass an axis" in str(dnnops.explain(dnnops.pool, X, 9, stride=10))) == chosen
     assert len(timed[0]) > 1 and min(timed[0].values()) > 0

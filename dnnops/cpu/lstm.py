@@ -155,7 +155,7 @@ def _launch(plan: Plan, job: RecurrenceJob, kernel: Microkernel, cost: float, th
         job.table(plan),
     )
     for place, state in enumerate([h.select(0, 0).narrow(2, 0, outputs), c.narrow(2, 0, hidden)]):
-        maps.copy(plan, state, job.initial[place]) if job.initial else maps.apply(plan, maps.Zero(), state)
+        maps.copy_or_zero(plan, state, job.initial and job.initial[place])
     seats = min(threads, tasks)
     plan.launch(
         recur,

@@ -20,7 +20,6 @@ from dnnops.kernels.reducers import Convolution
 from dnnops.kernels.tile import Carried, InputRow, Tile, Tiling, Users, Weights, tap_groups
 from dnnops.kernels.window import Tap
 from dnnops.planner.layout import ceil_div
-from dnnops.planner.plan import Fixed
 
 WIDEST_SHUFFLE = 8  # larger strides gather
 MOST_LOADS = 4  # in a row, for each vector; a wider window shifts its vectors out of fewer loads
@@ -149,7 +148,7 @@ class PixelStrip(Strip):
 
 def lane_pattern(tiling: Tiling, inner: int, width: Axis, offset: int) -> tuple[int, list[int]]:
     """The element that the loads for pixel `offset` start at, and where each lane lies from there."""
-    shifts = width.kernel > MOST_LOADS and width.dilation <= 2 and type(width.kernel) is Fixed and inner == 1
+    shifts = tiling.unroll_width and width.kernel > MOST_LOADS and width.dilation <= 2 and inner == 1
     phase = offset % (width.stride * (tiling.pixels if shifts else 1))
     pattern = [(phase + lane // inner * width.stride) * inner + lane % inner for lane in range(tiling.pixels * inner)]
     return (offset - phase) * inner, pattern + list(range(len(pattern), tiling.lanes))

@@ -211,8 +211,8 @@ def _plan_scan(machine: Machine, job: WindowJob, whole: bool, plan: Plan) -> Non
     groups = ONE if along else ceil_div(job.inner, lanes * vectors)
     counts = (job.outer, depth.out, height.out, width.out, groups)
     steps = ceil_div(width.most_taps, lanes) if along else width.most_taps
-    per_row = 6 + steps * max(2, vectors * job.reducer.effort * 0.7)
-    cycles = math.prod(counts) * (12 + along * 6 * job.reducer.effort + depth.most_taps * height.most_taps * per_row)
+    per_row = 2 + steps * max(1.5, vectors * job.reducer.effort * 0.7)
+    cycles = math.prod(counts) * (5 + along * 4 * job.reducer.effort + depth.most_taps * height.most_taps * per_row)
     job = job._replace(inner=ONE) if along else job
     launch_nest(
         plan, machine, window_scan, counts, job, along, Fixed(lanes), Fixed(vectors), cycles=cycles, traffic=job.traffic

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from dnnops.interop import library_of
 from dnnops.planner.tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -16,7 +16,15 @@ FLOAT32_ON_CPU = {"cpu": "float32"}
 
 
 def autocast(policy: dict[str, str], *arrays: Any) -> tuple[Any, ...]:
-    return library_of(arrays[0]).autocast(arrays, policy)
+    torch = sys.modules.get("torch")
+    if torch is None or not torch._C._is_any_autocast_enabled() or not isinstance(arrays[0], torch.Tensor):
+        return arrays
+    kind = arrays[0].device.type
+    if not (kind in policy and torch.is_autocast_enabled(kind)):
+        return arrays
+    dtype = torch.get_autocast_dtype(kind) if policy[kind] == "lower" else torch.float32
+    eligible = (torch.float32, torch.float16, torch.bfloat16)
+    return tuple(array.to(dtype) if getattr(array, "dtype", None) in eligible else array for array in arrays)
 
 
 def channels_first(x: Tensor, rank: int) -> str:

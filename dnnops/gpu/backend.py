@@ -122,17 +122,14 @@ class CudaBackend:
                     actions.append(self._launcher(step, table))
         fill, context, current = struct.Struct(f"{plan.slots}Q").pack_into, int(self.context), driver.cuCtxGetCurrent
 
-        def launch(addresses: list[int], stream: int) -> None:
+        def run(addresses: list[int], stream: int) -> None:
+            if int(current()[1]) != context:
+                with self._current():
+                    return run(addresses, stream)
             with lock:
                 fill(table, 0, *addresses)
                 for action in actions:
                     action(addresses, stream)
-
-        def run(addresses: list[int], stream: int) -> None:
-            if int(current()[1]) == context:
-                return launch(addresses, stream)
-            with self._current():
-                return launch(addresses, stream)
 
         return run
 

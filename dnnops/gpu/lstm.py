@@ -28,7 +28,8 @@ def candidates(gpu: Gpu, job: RecurrenceJob) -> Candidates:
 def _plan(gpu: Gpu, whole: RecurrenceJob, recur: Callable[[Plan, Gpu, RecurrenceJob, Chunk], None], plan: Plan) -> None:
     frames, _, inputs, directions, _, hidden = whole.sizes
     compute = whole.x.dtype.compute
-    frame_bytes = directions * 4 * hidden * compute.size + inputs * whole.x.dtype.size
+    # For each frame of a sequence: its input sums, a gathered copy of it, and its slot in a team's mailbox.
+    frame_bytes = directions * hidden * (4 * compute.size + 2 * whole.x.dtype.size) + inputs * whole.x.dtype.size
     w_ih = whole.packed(plan, UnitMajor(whole.x.dtype, "w_ih"), 4 * hidden * inputs)
     for job in whole.pieces((STATE_BYTES + whole.y.nbytes // 2) // (2 * frame_bytes)):
         batch = job.x.shape[1]

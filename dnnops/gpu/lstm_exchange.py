@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dnnops.gpu.emitter import Place, joined
 from dnnops.gpu.threads import BLOCK, WARP, from_lane, ptx, spin, synchronize, thread_emitter, thread_index
-from dnnops.kernels.language import Number, Pointer, Value, loop, when
+from dnnops.kernels.language import Number, Pointer, Value, in_pairs, loop, maximum, minimum
 from dnnops.planner.dtypes import boolean, int32, uint32
 from dnnops.planner.tensor import ALIGNMENT
+
+EMPTY = 0xFFFFFFFF
+POLLS = 4  # loads in flight
 
 
 class Crew(NamedTuple):
@@ -20,8 +24,7 @@ class Crew(NamedTuple):
     directions: Number
     rows: Number  # sequences for each team
     capacity: Number  # the same, rounded up to whole products
-    mailbox: Any  # [team, step parity, row, unit] and [team, WARP], for teams that span the grid
-    counters: Any
+    mailbox: Any  # [team, step, row, unit], for teams that span the grid
 
 
 class Board(NamedTuple):
@@ -64,10 +67,14 @@ class WithinBlock:
     def receive(self, turn: Number) -> None:
         synchronize()
 
+    def _word(self, h: Value) -> Value:
+        """`h` as it is stored. A half type shares the word with the next thread's."""
+        values = h if self.board.run == 4 else joined([h, from_lane(h, thread_index() % WARP | 1)])
+        return thread_emitter().pack(values, self.board.start.dtype).view(uint32)
+
     def _gathered(self, h: Value) -> tuple[list[Value], Number]:
         """The 16 bytes of h that this thread's neighbours hold between them, and its own place among those."""
-        dtype, lane, run = self.board.start.dtype, thread_index() % WARP, self.board.run
-        word = thread_emitter().pack(h if run == 4 else joined([h, from_lane(h, lane | 1)]), dtype)
+        word, lane, run = self._word(h), thread_index() % WARP, self.board.run
         return [from_lane(word, lane - lane % run + n * run // 4) for n in range(4)], lane % run
 
 
@@ -107,27 +114,37 @@ def _in_peer(pointer: Pointer, peer: Value) -> Pointer:
 
 
 class AcrossGrid(WithinBlock):
-    """Through global memory. A cooperative launch keeps every block resident, so waiting cannot deadlock."""
+    """Through a mailbox in global memory, which has a fresh slot for each step and starts out EMPTY.
+
+    Each word shows by itself that it has arrived, so no flag or fence is needed. A cooperative launch keeps every
+    block resident, so waiting cannot deadlock.
+    """
 
     def _mailbox(self, turn: Number) -> Pointer:
-        return self.crew.mailbox + (2 * self.team + turn % 2) * self.crew.rows * self.board.depth
+        return self.crew.mailbox.at(self.team, turn)
 
     def send(self, turn: Number, row: Number, unit: Number, h: Value, exists: Number) -> None:
-        (self._mailbox(turn) + (row * self.board.depth + unit)).store(h, exists)
+        word = minimum(self._word(h), EMPTY - 1)  # EMPTY is a NaN, and so is this
+        mask = exists & (True if self.board.run == 4 else unit % 2 == 0)
+        ptx("st.relaxed.gpu.global.b32", self._mailbox(turn) + (row * self.board.depth + unit), [word], where=mask)
 
     def receive(self, turn: Number) -> None:
-        board, counter = self.board, self.crew.counters + self.team * WARP
-        synchronize()
-        with when(self.is_leader):
-            ptx("red.release.gpu.global.add.u32", counter, 1)
-            goal = ((turn + 1) * self.crew.blocks).to(int32)
-            spin(lambda: ptx("ld.acquire.gpu.global.b32", counter, results=[int32])[0] - goal >= 0)
-        synchronize()
-        for cell in loop(thread_index() * board.run, board.rows * board.depth, BLOCK * board.run):
-            row, unit = cell // board.depth, cell % board.depth
-            target, is_sent = board.side(turn + 1) + (row * board.pitch + unit), unit < self.crew.blocks * board.units
-            ptx("cp.async.cg.shared.global", target, self._mailbox(turn) + cell, 16, where=is_sent)
-        ptx("cp.async.wait_all")
+        board, stride = self.board, BLOCK * self.board.run
+
+        def fetch(first: Number) -> Value:
+            places = [(cell // board.depth, cell % board.depth) for cell in (first + n * stride for n in range(POLLS))]
+            masks = [(row < board.rows) & (unit < self.crew.blocks * board.units) for row, unit in places]
+            source = self._mailbox(turn) + first
+            runs = [
+                ptx("ld.relaxed.gpu.global.v4.b32", source + n * stride, results=[uint32] * 4, where=mask)
+                for n, mask in enumerate(masks)
+            ]
+            for (row, unit), run, mask in zip(places, runs, masks, strict=True):
+                ptx("st.shared.v4.b32", board.side(turn + 1) + (row * board.pitch + unit), run, where=mask)
+            return in_pairs(maximum, [word for run in runs for word in run]) != EMPTY
+
+        for first in loop(thread_index() * board.run, board.rows * board.depth, POLLS * stride):
+            spin(functools.partial(fetch, first))
         synchronize()
 
 

@@ -21,17 +21,18 @@ from dnnops.gpu.threads import BLOCK, WARP, block_index, ptx, shared, synchroniz
 from dnnops.kernels import functions
 from dnnops.kernels.language import Number, Pointer, fma, in_pairs, loop, minimum, shuffle, typed, when, where
 from dnnops.kernels.recurrence import GATES, CellWeights, PerDirection, RecurrenceJob
+from dnnops.kernels.signature import Strided
 from dnnops.planner import maps
-from dnnops.planner.dtypes import DType, float16, float32, int32, uint32
+from dnnops.planner.dtypes import DType, float16, float32, uint32
 from dnnops.planner.layout import ceil_div, round_up
-from dnnops.planner.plan import Plan
+from dnnops.planner.plan import Fixed, Plan
 from dnnops.planner.tensor import ALIGNMENT
 
 MOST_CHUNKS = 8  # 16-byte runs of weights that a thread holds for each gate: 128 registers in all
 LARGEST_CLUSTER = PARTITION = 16  # multiprocessors
 MOST_PIECES = 8
 TENSOR_ROWS = 8  # sequences in one tensor-core product
-EXCHANGE_CYCLES = {"block": 60, "cluster": 450, "grid": 2300}
+EXCHANGE_CYCLES = {"block": 60, "cluster": 450, "grid": 1100}
 
 
 @dataclass(frozen=True)
@@ -100,8 +101,8 @@ class Team(NamedTuple):
         resident = gpu.processors // self.blocks
         if self.exchange == "cluster" and self.blocks > 2:
             resident = max(PARTITION // self.blocks * gpu.processors * 15 // (16 * PARTITION), 1)
-        rows = min(ceil_div(chunk.batch, max(resident // directions, 1)), most_rows)
-        rows = min(max(rows, granule * (self.blocks > 8)), chunk.batch)
+        lanes = max(resident // directions, 1)
+        rows = ceil_div(chunk.batch, lanes * ceil_div(chunk.batch, lanes * most_rows))
         teams, capacity = directions * ceil_div(chunk.batch, rows), round_up(rows, granule)
         together = resident if self.exchange == "grid" else teams
         plan.require_size(teams <= MOST_PIECES * together, "the batch is large enough for plain products")
@@ -110,13 +111,13 @@ class Team(NamedTuple):
         cell = 150 + ceil_div(rows * tiling.units, BLOCK) * (220 + 8 * tiling.slices)
         traffic = rows * tiling.depth * tiling.dtype.size / 32 * (self.blocks > 1)
         step_us = (product + cell + EXCHANGE_CYCLES[self.exchange] + traffic) / CYCLES_PER_US
-        mailbox = counters = None
+        mailbox = None
         if self.exchange == "grid":
-            mailbox, counters = plan.scratch(tiling.dtype, [teams, 2, rows, tiling.depth]), plan.scratch(int32, [teams, WARP])
-            maps.apply(plan, maps.Zero(), counters)
+            mailbox = Strided.of(plan.scratch(tiling.dtype, [teams, chunk.count, rows * tiling.depth]))
+            maps.apply(plan, maps.Fill(Fixed(-1)), mailbox.pointer.as_bits())
         for first in range(0, min(teams, MOST_PIECES * together), together):
             count = min(together, teams - first)
-            crew = lstm_exchange.Crew(self.blocks, first, directions, rows, capacity, mailbox, counters)
+            crew = lstm_exchange.Crew(self.blocks, first, directions, rows, capacity, mailbox)
             schedule = Launch(
                 count * self.blocks,
                 sum(tiling.shared_bytes(capacity)),

@@ -32,7 +32,7 @@ def plan_steps(plan: Plan, gpu: Gpu, job: RecurrenceJob, chunk: Chunk) -> None:
             cublas.multiply(plan, gpu, out.select(0, direction), left.select(0, direction), weights.split(0, shape))
 
     if not chunk.first:
-        maps.copy(plan, h, job.initial[0]) if job.initial else maps.apply(plan, maps.Zero(), h)
+        maps.copy_or_zero(plan, h, job.initial and job.initial[0])
     with repeated(plan, chunk.count):
         multiply(products, h, "w_hh")
         # Layer norm needs a whole row in one block.

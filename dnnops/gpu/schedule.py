@@ -12,9 +12,9 @@ from dnnops.kernels.language import Number, when
 from dnnops.planner.layout import ceil_div
 from dnnops.planner.plan import Plan
 
-LAUNCH_US = 3.0
+LAUNCH_US = 5.0
 CYCLES_PER_US = 1700
-WARP_INSTRUCTIONS_PER_CYCLE = 2.5  # that a multiprocessor sustains, of its peak of 4
+WARP_INSTRUCTIONS_PER_CYCLE = 3.0  # that a multiprocessor sustains, of its peak of 4
 LATENCY_US = 0.5  # of memory
 
 

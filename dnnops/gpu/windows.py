@@ -37,28 +37,35 @@ def _widest(job: WindowJob) -> int:
 
 
 def _tilings(job: WindowJob) -> Iterator[tuple[str, WindowJob, Tiling]]:
-    _, height, width = job.axes
-    widest, tall = _widest(job), height is not UNIT
-    unrolled = height.kernel <= 16 and height.kernel * width.kernel <= 64, width.kernel <= 16
+    depth, height, width = job.axes
+    unrolled = height.kernel <= 16 and height.kernel * width.kernel <= 64, width.kernel <= (32 if height is UNIT else 16)
+    # Larger tiles share more loads, but only overlapping windows have any to share.
+    overlaps, is_heavy = height.stride == 1 < height.kernel, bool(job.filters)
     if isinstance(job.reducer, BlockedSumOfSquares):
         yield "tiles of channel blocks", job, Tiling(2, 1, job.reducer.block, job.reducer.block)
-        return
-    if job.inner > 1:
-        lanes = widest if height.kernel * width.kernel <= 16 else min(widest, 4)
-        shape = (2, 2) if tall else (1, 4)
-        yield "tiles of channel vectors", job, Tiling(*shape, lanes, 1, *unrolled)
-        yield "tiles of single channels", job, Tiling(*((4, 2) if tall else (1, 8)), 1, 1, *unrolled)
-        return
-    job = job.stacked()
-    rows = 1 if job.axes[1] is UNIT else 4 if height.stride == 1 and tall else 2
-    if unrolled[1] and max(width.stride, width.dilation) <= WIDEST_STEP:
-        for lanes in dict.fromkeys([widest, min(widest, 4), 2]):
-            yield f"tiles of {lanes} pixels a row", job, Tiling(rows, 1, lanes, lanes, *unrolled)
-    yield "tiles of one pixel a row", job, Tiling(rows * 2 if job.axes[1] is not UNIT else 1, 1, 1, 1, *unrolled)
+    elif job.inner > 1:
+        for lanes in dict.fromkeys([min(_widest(job), 4), 2, 1]):
+            if height is UNIT:
+                shape = 1, 4 if is_heavy or lanes > 1 else 8
+            elif job.indices:
+                shape = 1, 1
+            elif overlaps:
+                shape = 4, 4 if is_heavy and (lanes > 1 or width.kernel > 3) and (lanes != 2 or job.x.dtype.size > 2) else 2
+            else:
+                shape = 2, 2
+            yield f"tiles of {lanes} channel{'s' * (lanes > 1)}", job, Tiling(*shape, lanes, 1, *unrolled)
+    else:
+        job = job.stacked()
+        rows = 1 if job.axes[1] is UNIT or job.indices else 8 if overlaps and depth is UNIT else 4 if overlaps else 2
+        if unrolled[1] and max(width.stride, width.dilation) <= WIDEST_STEP:
+            for lanes in dict.fromkeys([min(_widest(job), 4), 2]):
+                yield f"tiles of {lanes} pixels", job, Tiling(rows, 1, lanes, lanes, *unrolled)
+        shape = (1, 4) if job.axes[1] is UNIT else (4, 2) if is_heavy else (8, 1) if overlaps else (2, 2)
+        yield "tiles of single pixels", job, Tiling(*shape, 1, 1, *unrolled)
 
 
 def _require_vectors(plan: Plan, job: WindowJob, lanes: int, *lengths: int) -> None:
-    tensors = [job.x, job.y, job.indices, *job.epilogue.operands, *(job.filters[:2] if job.filters and job.inner > 1 else ())]
+    tensors = [job.x, job.y, job.indices, *job.epilogue.operands, *(job.filters[job.filters.by_channel : 2] if job.filters and job.inner > 1 else ())]
     aligned = all(tensor.is_aligned(lanes) for tensor in tensors if tensor)
     plan.require_size(aligned and not any(length % lanes for length in lengths), f"the data is not in aligned runs of {lanes}")
 
@@ -75,13 +82,13 @@ def _plan_tiles(gpu: Gpu, job: WindowJob, tiling: Tiling, plan: Plan) -> None:
         _require_vectors(plan, job, tiling.lanes, job.inner)
     if job.filters:
         job = job._replace(filters=job.filters._replace(groups=Divisor.of(job.filters.groups), multiplier=Divisor.of(job.filters.multiplier)))
-        loads += depth.kernel * height.kernel * width.kernel
+        loads += depth.kernel * height.kernel * width.kernel * (4 * tiling.lanes if job.filters.by_channel else 1)
     bands = ONE if type(height.out) is Fixed else ceil_div(height.out, tiling.rows)
     vectors = ONE if type(job.inner) is Fixed else ceil_div(job.inner, tiling.lanes)
     counts = (job.outer, depth.out, bands, ceil_div(width.out, tiling.width), vectors)
     merges *= tiling.lanes / (2 if job.reducer.effort == 2 else 1)  # a maximum is one instruction here
     instructions = loads * (4 + tiling.lanes * (job.x.dtype.size < 4)) + merges + tiling.rows * tiling.columns * (4 + 3 * tiling.lanes)
-    narrow = 1 + 1 / (tiling.lanes * job.x.dtype.size)  # narrow accesses keep too few bytes in flight
+    narrow = 1 + 0.4 / (tiling.lanes * job.x.dtype.size)  # narrow accesses keep too few bytes in flight
     launch_nest(plan, gpu, window_tiles, counts, job, tiling.compiled(), instructions=instructions, traffic=job.traffic * narrow)
 
 
@@ -109,7 +116,7 @@ def _plan_scan(gpu: Gpu, job: WindowJob, whole: bool, lanes: int, plan: Plan) ->
         turns, side = rows * ceil_div(steps, members), max(BLOCK // members if not along else 1, 1)
         contiguous = lanes * job.x.dtype.size * (members if along else min(side, vectors))
         spread = 1 if not along or whole else min(width.most_taps, 4) / 4
-        instructions = 150 + 25 * rows + turns * (8 + lanes * job.reducer.effort) + 15 * members.bit_length()
+        instructions = 60 + 12 * rows + turns * (4 + lanes * job.reducer.effort) + 20 * (members.bit_length() - 1)
         traffic = job.traffic * (1 + 1 / (lanes * job.x.dtype.size)) * max(64 / contiguous * spread, 1) ** 0.5
         return estimate(gpu, results * members, instructions, traffic, rows + turns / 4)
 

@@ -1,8 +1,9 @@
-"""Memory for results on the host: aligned for vector stores, and recycled when it is large."""
+"""Memory for results and scratch on the host: aligned for vector stores, and recycled when it is large."""
 
 from __future__ import annotations
 
 import ctypes
+import threading
 
 import numpy as np
 
@@ -14,6 +15,7 @@ MOST_SPARE_BYTES = 512 << 20
 _pointer_at = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__  # NumPy's ABI puts it right after the object header; `.ctypes` is ten times slower
 _spares: dict[int, np.ndarray] = {}  # oldest first; `pop` is atomic, so no lock is needed
+_thread = threading.local()
 
 
 def data_address(array: np.ndarray) -> int:
@@ -41,3 +43,13 @@ def recycled_bytes(size: int) -> np.ndarray:
         if needed <= spare.nbytes <= needed + needed // 4 and _spares.pop(key, None) is spare:
             return np.asarray(_Lease(spare, size))
     return np.asarray(_Lease(np.empty(needed, np.uint8), size))
+
+
+def thread_scratch(size: int) -> np.ndarray:
+    """At least `size` bytes. A thread's calls never overlap on the host, so they all share one modest buffer."""
+    if size >= LEAST_RECYCLED_BYTES:
+        return recycled_bytes(size)
+    buffer = getattr(_thread, "buffer", None)
+    if buffer is None or len(buffer) < size:
+        buffer = _thread.buffer = np.empty(size, np.uint8)
+    return buffer

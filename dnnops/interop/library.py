@@ -73,10 +73,6 @@ class Library(ABC):
     def begin_write(self, array: Any, name: str) -> None:
         """Raise unless `array` may be written, and record that it is about to be."""
 
-    def autocast(self, arrays: tuple[Any, ...], policy: dict[str, str]) -> tuple[Any, ...]:
-        """`arrays` as the library's mixed-precision mode would cast them. `policy` gives each device kind's rule."""
-        return arrays
-
     def to_numpy(self, array: Any) -> np.ndarray:
         return np.asarray(array)
 

@@ -68,14 +68,6 @@ class TorchTensors(Library):
     def begin_write(self, array: torch.Tensor, name: str) -> None:
         torch.autograd.graph.increment_version(array)
 
-    def autocast(self, arrays: tuple[Any, ...], policy: dict[str, str]) -> tuple[Any, ...]:
-        kind = "cuda" if arrays[0].is_cuda else "cpu"
-        if not (kind in policy and torch.is_autocast_enabled(kind)):
-            return arrays
-        dtype = torch.get_autocast_dtype(kind) if policy[kind] == "lower" else torch.float32
-        eligible = (torch.float32, torch.float16, torch.bfloat16)
-        return tuple(array.to(dtype) if getattr(array, "dtype", None) in eligible else array for array in arrays)
-
     def to_numpy(self, array: torch.Tensor) -> np.ndarray:
         return (array.float() if array.dtype is torch.bfloat16 else array).numpy(force=True)
 

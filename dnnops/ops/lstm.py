@@ -210,7 +210,7 @@ class Lstm(Problem):
         initial = [state.permute(self.state_axes) for state in self.state or ()]
         if not x.shape[0]:
             for place, state in enumerate(final):
-                maps.copy(plan, state, initial[place]) if initial else maps.apply(plan, maps.Zero(), state)
+                maps.copy_or_zero(plan, state, initial[place] if initial else None)
             return
         if x.strides[2] != 1 and x.shape[2] > 1:
             x = maps.converted(plan, x, Layout.plain(3))

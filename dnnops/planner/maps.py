@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dnnops.planner.dtypes import DType
 from dnnops.planner.layout import Layout, round_up
-from dnnops.planner.plan import Plan
+from dnnops.planner.plan import Fixed, Plan
 from dnnops.planner.tensor import Tensor
 
 LEAST_RANK = 3  # shorter nests are padded, so that a batch of one runs the same kernel as a larger one
@@ -21,9 +21,11 @@ class Copy(NamedTuple):
         return value
 
 
-class Zero(NamedTuple):
+class Fill(NamedTuple):
+    value: int = Fixed(0)
+
     def __call__(self, xp: Any) -> int:
-        return 0
+        return self.value
 
 
 class MapJob(NamedTuple):
@@ -60,6 +62,10 @@ def copy(plan: Plan, output: Tensor, source: Tensor) -> None:
     apply(plan, Copy(), output, source)
 
 
+def copy_or_zero(plan: Plan, output: Tensor, source: Tensor | None) -> None:
+    copy(plan, output, source) if source else apply(plan, Fill(), output)
+
+
 def converted(plan: Plan, tensor: Tensor, layout: Layout, dtype: DType | None = None) -> Tensor:
     """`tensor` if it has this layout and type already, else a copy in scratch that does."""
     dtype = dtype or tensor.dtype
@@ -89,7 +95,7 @@ def clear_tails(plan: Plan, tensor: Tensor) -> None:
         for axis, size in enumerate(tensor.shape):
             ranges = [(size if other == axis else 0, stop) for other, stop in enumerate(padded)]
             for views in _boxes([tensor.as_bits()], tensor, ranges):
-                _solve(plan, Zero(), views)
+                _solve(plan, Fill(), views)
 
 
 def _named(plan: Plan, name: str, output: Tensor, source: Tensor) -> None:
