@@ -10,7 +10,7 @@ from statistics import median
 import torch
 
 import dnnops
-from benchmarks import report, runners
+from benchmarks import peak, report, runners
 
 ROUND_SECONDS = 0.03
 TARGET = 2
@@ -19,8 +19,7 @@ TARGET = 2
 def build(name, case, arrays):
     """A runner whose result has been checked, and the FLOPs that it needs. The floor's runner is a copy."""
     if case == "peak":
-        matrix = torch.rand(1, 1536, 1536)  # as a convolution, the product goes to oneDNN
-        return lambda: torch.conv1d(matrix, matrix.view(1536, 1536, 1)), 2 * 1536**3
+        return peak.runner(dnnops.get_num_threads())
     x, weights = runners.data(case)
     reference = runners.with_torch(case, x.contiguous(), weights)  # PyTorch refuses channels-last uint8
     if name == "floor":
@@ -66,10 +65,10 @@ class Runner:
         return answer
 
 
-def race(team, suite, case, rounds, peak):
+def race(team, suite, case, rounds, flops_per_us):
     flops = {name: runner.ask(case) for name, runner in team.items()}
     samples = [{name: team[name].ask() for name in team if flops[name] is not None} for _ in range(rounds)]
-    floor = max(median(sample.pop("floor") for sample in samples), flops["floor"] / peak)
+    floor = max(median(sample.pop("floor") for sample in samples), flops["floor"] / flops_per_us)
     times = {name: median(sample[name] for sample in samples) for name in samples[0]}
     peer = min(set(times) - {"dnnops"}, key=times.get)
     return report.row(suite, case, times, median(sample[peer] / sample["dnnops"] for sample in samples), floor, TARGET)
@@ -85,12 +84,14 @@ def main():
     cases = [(suite, case) for suite, case in report.cases(arguments) if report.wanted(arguments, case)]
     try:
         meter = team["floor"]
-        peak = meter.ask("peak") / min(meter.ask() for _ in range(5))
-        rows = [race(team, suite, case, arguments.rounds, peak) for suite, case in cases]
+        rate = meter.ask("peak") / min(meter.ask() for _ in range(5))
+        rows = [race(team, suite, case, arguments.rounds, rate) for suite, case in cases]
     finally:
         for runner in team.values():
             runner.process.kill()
-    report.summarise(rows, arguments, f"{platform.machine()}, {arguments.threads} threads, {peak / 1e3:.0f} GFLOP/s; peers {peers}")
+    report.summarise(
+        rows, arguments, f"{platform.machine()}, {arguments.threads} threads, {rate / 1e3:.0f} GFLOP/s; peers {peers}"
+    )
 
 
 if __name__ == "__main__":

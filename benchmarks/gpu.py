@@ -33,7 +33,10 @@ def peak(dtype):
 def race(suite, case, team, x, rounds):
     copy, flops = runners.floor(case, x, team["eager"]())
     samples = [
-        {name: report.microseconds(run, ROUND_SECONDS, torch.cuda.synchronize) for name, run in (team | {"floor": copy}).items()}
+        {
+            name: report.microseconds(run, ROUND_SECONDS, torch.cuda.synchronize)
+            for name, run in (team | {"floor": copy}).items()
+        }
         for _ in range(rounds)
     ]
     floor = median(sample.pop("floor") for sample in samples)
@@ -70,8 +73,11 @@ def main():
     cases = [
         (suite, replace(case, dtype=dtype))
         for suite, case in listed
-        for dtype in (["float32", "float16", "bfloat16"][: 2 + (case.op == "lstm")] if case.dtype == "float32" else [case.dtype])
-        if report.wanted(arguments, replace(case, dtype=dtype)) and dtype != "uint8"  # PyTorch has no uint8 pooling on CUDA
+        for dtype in (
+            ["float32", "float16", "bfloat16"][: 2 + (case.op == "lstm")] if case.dtype == "float32" else [case.dtype]
+        )
+        if report.wanted(arguments, replace(case, dtype=dtype))
+        and dtype != "uint8"  # PyTorch has no uint8 pooling on CUDA
     ]
     context, count = multiprocessing.get_context("spawn"), min(arguments.processes, len(cases))
     with context.Manager() as manager:

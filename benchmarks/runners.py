@@ -95,7 +95,9 @@ def onnx_model(case, x, weights):
         if set(options) - {"H", "lengths"}:
             raise NotImplementedError("more than one ONNX node")
         w, r, *biases = (part.view(4, -1, *part.shape[1:])[[0, 3, 1, 2]].flatten(0, 1) for part in weights.parameters())
-        weights = [w[None], r[None], torch.cat(biases)[None]] + [torch.tensor(lengths_of(case) or []).int()] * ("lengths" in options)
+        weights = [w[None], r[None], torch.cat(biases)[None]] + [torch.tensor(lengths_of(case) or []).int()] * (
+            "lengths" in options
+        )
         kind, attributes = "LSTM", {"hidden_size": options["H"]}
     elif "to" in options:
         if options["to"] != 1:
@@ -106,13 +108,25 @@ def onnx_model(case, x, weights):
     elif case.op == "prelu":
         kind, attributes, weights = "PRelu", {}, [weights[0].view(-1, *[1] * rank)]
     else:
-        attributes = {"kernel_shape": [options["k"]] * rank, "strides": [options["s"]] * rank, "pads": [options["p"]] * 2 * rank}
+        attributes = {
+            "kernel_shape": [options["k"]] * rank,
+            "strides": [options["s"]] * rank,
+            "pads": [options["p"]] * 2 * rank,
+        }
         attributes |= {"dilations": [options["d"]] * rank} if "d" in options else {}
-        kind, more = {"max": ("MaxPool", {}), "avg": ("AveragePool", {"count_include_pad": 1})}.get(case.op, ("Conv", {"group": x.shape[1]}))
+        kind, more = {"max": ("MaxPool", {}), "avg": ("AveragePool", {"count_include_pad": 1})}.get(
+            case.op, ("Conv", {"group": x.shape[1]})
+        )
         attributes |= more
     constants = [numpy_helper.from_array(weight.numpy(), f"w{n}") for n, weight in enumerate(weights)]
-    source, target, indices = "first" if case.channels_last else "x", "result" if case.channels_last else "y", ["indices"] * ("indices" in options)
-    nodes = [helper.make_node(kind, [source, *(constant.name for constant in constants)], [target, *indices], **attributes)]
+    source, target, indices = (
+        "first" if case.channels_last else "x",
+        "result" if case.channels_last else "y",
+        ["indices"] * ("indices" in options),
+    )
+    nodes = [
+        helper.make_node(kind, [source, *(constant.name for constant in constants)], [target, *indices], **attributes)
+    ]
     if case.channels_last:
         x = np.moveaxis(x, 1, -1)
         nodes.insert(0, helper.make_node("Transpose", ["x"], ["first"], perm=[0, rank + 1, *range(1, rank + 1)]))
@@ -141,7 +155,11 @@ def with_openvino(case, x, weights):
     if case.dtype == "float64":
         raise NotImplementedError("OpenVINO would compute in float32")
     core, (model, x) = openvino.Core(), onnx_model(case, x, weights)
-    settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    settings = {
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+    }
     request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
     return lambda: request.infer([x], share_inputs=True, share_outputs=True).to_tuple()
 
@@ -161,7 +179,11 @@ def floor(case, x, result):
 def check(name, case, result, expected):
     """Raise unless the first result agrees with PyTorch's."""
     result, expected = torch.as_tensor(first(result)), first(expected)
-    if case.channels_last and result.is_contiguous() and result.shape == expected.movedim(1, -1).shape != expected.shape:
+    if (
+        case.channels_last
+        and result.is_contiguous()
+        and result.shape == expected.movedim(1, -1).shape != expected.shape
+    ):
         result = result.movedim(-1, 1)
     error = (result.reshape(expected.shape).float() - expected.float()).norm() / expected.float().norm()
     if not error < {"float16": 5e-3, "bfloat16": 3e-2}.get(case.dtype, 1e-4):

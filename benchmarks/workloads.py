@@ -21,7 +21,13 @@ class Case:
 
     def __str__(self):
         options = " ".join(name if value is True else f"{name}{value}" for name, value in self.options.items())
-        parts = self.op, options, "x".join(map(str, self.shape)), "last" * self.channels_last, self.dtype.replace("float32", "")
+        parts = (
+            self.op,
+            options,
+            "x".join(map(str, self.shape)),
+            "last" * self.channels_last,
+            self.dtype.replace("float32", ""),
+        )
         return " ".join(filter(None, parts))
 
     def flops(self, outputs):
@@ -49,7 +55,11 @@ LARGE = [
     window("conv", (8, 96, 112, 112), 3, 2),
     window("conv", (8, 96, 56, 56), 7),
 ]
-SMALL = [window("max", (1, 256, 13, 13), 3, 2, 0), Case("lrn", (1, 256, 27, 27), {"k": 5}), window("conv", (1, 576, 14, 14), 3)]
+SMALL = [
+    window("max", (1, 256, 13, 13), 3, 2, 0),
+    Case("lrn", (1, 256, 27, 27), {"k": 5}),
+    window("conv", (1, 576, 14, 14), 3),
+]
 SEQUENCES = [lstm(100, 1, 128, 128), lstm(100, 1, 256, 256), lstm(100, 16, 256, 256), lstm(50, 64, 512, 512)]
 RARE = [
     window("max", (8, 64, 56, 56), 3, 2, indices=True),
@@ -80,7 +90,10 @@ def random_case(rng, op):
         hidden = int(64 * 2 ** rng.uniform(0, 4))
         batch = min(int(2 ** rng.uniform(0, 8.2)), 256)
         return lstm(rng.randint(16, 80), batch, rng.choice([hidden, 40, 80, 300]), hidden)
-    rank, channels = rng.choice([1, 2, 2, 2, 2, 3]), rng.choice([1, 3, 17, 32, 48, 64, 100, 256, 512][2 * (op == "lrn") :])
+    rank, channels = (
+        rng.choice([1, 2, 2, 2, 2, 3]),
+        rng.choice([1, 3, 17, 32, 48, 64, 100, 256, 512][2 * (op == "lrn") :]),
+    )
     cells = 2 ** rng.uniform(17, 22.5) / channels
     side = max(int(min(cells, 2 ** rng.uniform(5.5, 20)) ** (1 / rank)), 7)
     sizes = [side + rng.randint(0, 2) for _ in range(rank)]

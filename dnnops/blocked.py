@@ -52,7 +52,9 @@ class Blocked:
         return self._buffer.dtype
 
     def __array__(self, *_: Any, **__: Any) -> Any:
-        raise TypeError("a Blocked is not in plain order: unpack it with dnnops.reorder(x, 'nchw') or another plain tag")
+        raise TypeError(
+            "a Blocked is not in plain order: unpack it with dnnops.reorder(x, 'nchw') or another plain tag"
+        )
 
     def __repr__(self) -> str:
         return f"Blocked({self.layout}, shape={self.shape}, dtype={self.dtype})"

@@ -124,10 +124,14 @@ class Call:
             **{f"packing{place}": packing for place, (_, packing) in enumerate(plan.packings)},
         }
         results = [f"result{place}" for place in range(len(fresh))]
-        addresses = [f"address{slot}(arrays[{slot}])" if slot in self.arguments else "0" for slot in range(self.out_slot + 1)]
+        addresses = [
+            f"address{slot}(arrays[{slot}])" if slot in self.arguments else "0" for slot in range(self.out_slot + 1)
+        ]
         addresses += [f"address({result})" for result in results]
         addresses.append(f"-(-scratch_address(scratch) & -{SCRATCH_ALIGNMENT})" if plan.scratch_bytes else "0")
-        addresses += [f"arrays[{slot}].address(backend, packing{place})" for place, (slot, _) in enumerate(plan.packings)]
+        addresses += [
+            f"arrays[{slot}].address(backend, packing{place})" for place, (slot, _) in enumerate(plan.packings)
+        ]
         lines = [f"{result} = allocate{place}()" for place, result in enumerate(results)]
         lines += ["scratch = workspace()"] * bool(plan.scratch_bytes)
         lines.append(f"launch([{', '.join(addresses)}], stream())")

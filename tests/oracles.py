@@ -11,7 +11,9 @@ def pads_of(padding, size, kernel, stride, dilation):
     if not isinstance(padding, str):
         return (padding, padding) if isinstance(padding, int) else padding
     total = max((math.ceil(size / stride) - 1) * stride + (kernel - 1) * dilation + 1 - size, 0)
-    return {"valid": (0, 0), "same": (total // 2, total - total // 2), "same_lower": (total - total // 2, total // 2)}[padding]
+    return {"valid": (0, 0), "same": (total // 2, total - total // 2), "same_lower": (total - total // 2, total // 2)}[
+        padding
+    ]
 
 
 def each_axis(value, rank):
@@ -28,7 +30,17 @@ def windows(size, kernel, stride, padding, dilation, ceil_mode):
     return [([cell for cell in row if 0 <= cell < size], sum(cell < size + after for cell in row)) for row in taps]
 
 
-def pool(x, size, mode="max", stride=None, padding=0, dilation=1, ceil_mode=False, count_include_pad=None, return_indices=False):
+def pool(
+    x,
+    size,
+    mode="max",
+    stride=None,
+    padding=0,
+    dilation=1,
+    ceil_mode=False,
+    count_include_pad=None,
+    return_indices=False,
+):
     rank, lowest = x.ndim - 2, -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
     options = [each_axis(value, rank) for value in (size, stride or size, padding, dilation)]
     axes = [windows(*given, ceil_mode) for given in zip(x.shape[2:], *options, strict=True)]
@@ -77,7 +89,14 @@ def activate(name, x):
 
 def depthwise_conv(x, weight, bias=None, stride=1, padding=0, dilation=1, activation=None):
     rank = x.ndim - 2
-    options = zip(each_axis(padding, rank), x.shape[2:], weight.shape[2:], each_axis(stride, rank), each_axis(dilation, rank), strict=True)
+    options = zip(
+        each_axis(padding, rank),
+        x.shape[2:],
+        weight.shape[2:],
+        each_axis(stride, rank),
+        each_axis(dilation, rank),
+        strict=True,
+    )
     padded = TF.pad(x.double(), [pad for given in reversed(list(options)) for pad in pads_of(*given)])
     weight, bias = (part if part is None else part.to(x.dtype).double() for part in (weight, bias))
     return activate(activation, getattr(TF, f"conv{rank}d")(padded, weight, bias, stride, 0, dilation, x.shape[1]))

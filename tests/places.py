@@ -34,7 +34,12 @@ def assert_matches(actual, expected, scale=1, message=""):
     for got, wanted in zip(flatten(actual), flatten(expected), strict=True):
         got, tolerance = plain(got), TOLERANCES.get(got.dtype, 0) * scale
         torch.testing.assert_close(
-            got.double(), wanted.double(), rtol=tolerance, atol=tolerance, equal_nan=True, msg=lambda text: f"{message}\n{text}"
+            got.double(),
+            wanted.double(),
+            rtol=tolerance,
+            atol=tolerance,
+            equal_nan=True,
+            msg=lambda text: f"{message}\n{text}",
         )
 
 

@@ -28,7 +28,9 @@ def unsigned(values):
 
 
 def from_half(bits, name):
-    return bits.view(np.float16).astype(np.float32) if name == "f16" else (bits.astype(np.uint32) << 16).view(np.float32)
+    return (
+        bits.view(np.float16).astype(np.float32) if name == "f16" else (bits.astype(np.uint32) << 16).view(np.float32)
+    )
 
 
 def to_half(values, name):
@@ -67,7 +69,9 @@ class Recorder:
     def record(self, function, *operands):
         self.count += 1
         handle = self.count
-        self.block.append(lambda grid: grid.registers.__setitem__(handle, function(grid, *map(grid.registers.get, operands))))
+        self.block.append(
+            lambda grid: grid.registers.__setitem__(handle, function(grid, *map(grid.registers.get, operands)))
+        )
         return handle
 
     def constant(self, number, dtype):
@@ -233,6 +237,9 @@ class Grid:
 
     def mapa(self, modifiers, mask, addresses, peer):
         return [addresses + (peer + 1 << PEER_SHIFT)]
+
+    def red(self, modifiers, mask, addresses, amount):
+        self.count(False, addresses, amount, mask)
 
     def mbarrier(self, modifiers, mask, *operands):
         """The barrier's first word counts the bytes still expected, and its second the phases begun."""

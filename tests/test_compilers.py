@@ -24,7 +24,11 @@ FAMILIES = {
     "pool": lambda x: (dnnops.pool, x, 3),
     "lrn": lambda x: (dnnops.lrn, x.contiguous(memory_format=torch.channels_last), 5),
     "depthwise": lambda x: (dnnops.depthwise, x, x[0, :, 0, 0]),
-    "depthwise_conv": lambda x: (dnnops.depthwise_conv, x.contiguous(memory_format=torch.channels_last), x[0, :, None, :3, :3]),
+    "depthwise_conv": lambda x: (
+        dnnops.depthwise_conv,
+        x.contiguous(memory_format=torch.channels_last),
+        x[0, :, None, :3, :3],
+    ),
     "lstm in a block": lambda x: lstm(x, 32),
     "lstm in a cluster": lambda x: lstm(x, 200),
     "lstm in a grid": lambda x: lstm(x, 600),
@@ -37,12 +41,16 @@ def steps(monkeypatch, backend, family, dtype):
     return dnnops.explain(*FAMILIES[family](torch.zeros(2, 32, 24, 24, dtype=dtype)))
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [(90, torch.float32), (90, torch.float16), (75, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [(90, torch.float32), (90, torch.float16), (75, torch.bfloat16)], ids=str
+)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cuda(monkeypatch, family, capability, dtype):
     tools = pytest.importorskip("numba_cuda_mlir.tools")
     version = divmod(capability, 10)
-    monkeypatch.setattr(tools, "get_gpu_compute_capability", lambda kind=str: version if kind is tuple else f"sm_{capability}")
+    monkeypatch.setattr(
+        tools, "get_gpu_compute_capability", lambda kind=str: version if kind is tuple else f"sm_{capability}"
+    )
     from dnnops.gpu import toolchain
 
     plan = steps(monkeypatch, simulator.Simulator(simulator.H100._replace(capability=capability)), family, dtype)

@@ -100,7 +100,9 @@ def test_awkward_arrays(name):
 
 
 def test_a_broadcast_array():
-    np.testing.assert_array_equal(dnnops.pool(np.broadcast_to(X[:1], (3, *X.shape[1:])), 3, stride=2), POOLED[[0, 0, 0]])
+    np.testing.assert_array_equal(
+        dnnops.pool(np.broadcast_to(X[:1], (3, *X.shape[1:])), 3, stride=2), POOLED[[0, 0, 0]]
+    )
 
 
 def test_memory_order_is_kept():
@@ -160,7 +162,9 @@ def test_autocast_gives_pytorchs_dtypes(device, dtype):
     x, weight = torch.tensor(X).to(device, dtype), torch.tensor(WEIGHT, device=device)
     calls = [("conv2d", x, weight, None, 1, 0, 1, 6), ("prelu", x, weight[:, 0, 0, 0]), ("local_response_norm", x, 3)]
     calls += [("local_response_norm", x[0], 3), ("max_pool3d", x, 2, 2, 0, 1, False, True)]
-    calls += [(f"{kind}_pool{rank}d", x, 2) for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for rank in (2, 3)]
+    calls += [
+        (f"{kind}_pool{rank}d", x, 2) for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for rank in (2, 3)
+    ]
     with torch.autocast(device, torch.bfloat16):
         for name, *args in calls:
             ours, theirs = (getattr(module, name)(*args) for module in (F, TF))

@@ -14,7 +14,13 @@ EVEN = {"alpha": 2, "beta": 1, "k": 1}
 ROWS = {
     "ceil mode adds no empty window": (dnnops.pool, [1, 2, 3, 4, 5], 2, CEIL, [1, 3, 5]),
     "overhang is not counted": (dnnops.pool, [1, 2, 3, 4], 3, CEIL | {"mode": "avg"}, [1, 3, 2]),
-    "padding is not counted": (dnnops.pool, [1, 2, 3, 4], 3, CEIL | {"mode": "avg", "count_include_pad": False}, [1.5, 3, 4]),
+    "padding is not counted": (
+        dnnops.pool,
+        [1, 2, 3, 4],
+        3,
+        CEIL | {"mode": "avg", "count_include_pad": False},
+        [1.5, 3, 4],
+    ),
     "a NaN does not smear": (dnnops.pool, [1, nan, 3, 4, 5], 2, SLIDING, [nan, nan, 3.5, 4.5]),
     "a large cell does not cancel": (dnnops.pool, [1e20, 1, 1, 1], 2, SLIDING, [5e19, 1, 1]),
     "a large channel does not cancel": (dnnops.lrn, [1e18, 1, 1, 1], 2, EVEN, [0, 0, 1 / 3, 1 / 3]),

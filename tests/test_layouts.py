@@ -22,10 +22,16 @@ OFFSETS = {
     "yxfb": lambda b, f, y, x: ((y * X + x) * F + f) * B + b,
     "byxf_af32": lambda b, f, y, x: ((b * Y + y) * X + x) * 32 * blocks(F, 32) + f,
     "b_fs_yx_fsv4": lambda b, f, y, x: (((b * blocks(F, 4) + f // 4) * Y + y) * X + x) * 4 + f % 4,
-    "fs_bs_yx_bsv4_fsv32": lambda b, f, y, x: (((f // 32 * blocks(B, 4) + b // 4) * Y + y) * X + x) * 128 + b % 4 * 32 + f % 32,
+    "fs_bs_yx_bsv4_fsv32": lambda b, f, y, x: (
+        (((f // 32 * blocks(B, 4) + b // 4) * Y + y) * X + x) * 128 + b % 4 * 32 + f % 32
+    ),
     "nChw16c": lambda b, f, y, x: (((b * blocks(F, 16) + f // 16) * Y + y) * X + x) * 16 + f % 16,
-    "ABcd16b16a": lambda b, f, y, x: (((b // 16 * blocks(F, 16) + f // 16) * Y + y) * X + x) * 256 + f % 16 * 16 + b % 16,
-    "OIhw2i4o2i": lambda b, f, y, x: (((b // 4 * blocks(F, 4) + f // 4) * Y + y) * X + x) * 16 + f // 2 % 2 * 8 + b % 4 * 2 + f % 2,
+    "ABcd16b16a": lambda b, f, y, x: (
+        (((b // 16 * blocks(F, 16) + f // 16) * Y + y) * X + x) * 256 + f % 16 * 16 + b % 16
+    ),
+    "OIhw2i4o2i": lambda b, f, y, x: (
+        (((b // 4 * blocks(F, 4) + f // 4) * Y + y) * X + x) * 16 + f // 2 % 2 * 8 + b % 4 * 2 + f % 2
+    ),
 }
 
 
@@ -48,7 +54,9 @@ def test_data_format_names_the_axes_of_plain_arrays():
     np.testing.assert_array_equal(dnnops.reorder(blocked, "nhwc", data_format="NHWC"), x)
 
 
-@pytest.mark.parametrize(("data_format", "shape"), [("NHWC", (2, 6, 8, 3)), ("HWC", (6, 8, 3)), ("HW", (6, 8)), ("HCW", (6, 3, 8))])
+@pytest.mark.parametrize(
+    ("data_format", "shape"), [("NHWC", (2, 6, 8, 3)), ("HWC", (6, 8, 3)), ("HW", (6, 8)), ("HCW", (6, 3, 8))]
+)
 def test_data_formats_pool_the_named_axes(data_format, shape):
     x = np.random.default_rng(0).random(shape)
     expected = x

@@ -30,7 +30,9 @@ def network(dtype, *sizes, **options):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("frames", "batch", "inputs", "hidden"), [(5, 1, 7, 20), (4, 19, 33, 100), (3, 3, 16, 300), (2, 2, 8, 600)])
+@pytest.mark.parametrize(
+    ("frames", "batch", "inputs", "hidden"), [(5, 1, 7, 20), (4, 19, 33, 100), (3, 3, 16, 300), (2, 2, 8, 600)]
+)
 def test_sizes(place, dtype, frames, batch, inputs, hidden):
     net, x = network(dtype, inputs, hidden), torch.randn(frames, batch, inputs).to(dtype)
     place.check(net(x.double()), dnnops.lstm, place.put(x), LSTMWeights.from_torch(net), scale=RECURRENT)
@@ -50,7 +52,11 @@ def test_stack_with_lengths_and_state(place, dtype, projection):
 
 
 def random_cell(gates=4, peephole=False, projection=0, layer_norm=False, inputs=6, hidden=21):
-    arrays = {"w_ih": (gates * hidden, inputs), "w_hh": (gates * hidden, projection or hidden), "bias": (gates * hidden,)}
+    arrays = {
+        "w_ih": (gates * hidden, inputs),
+        "w_hh": (gates * hidden, projection or hidden),
+        "bias": (gates * hidden,),
+    }
     arrays |= {"peephole": (gates - 1, hidden)} if peephole else {}
     arrays |= {"layer_norm": (gates, hidden)} if layer_norm else {}
     arrays |= {"projection": (projection, hidden), "projection_bias": (projection,)} if projection else {}
@@ -61,7 +67,10 @@ ARM_OPTIONS = {
     "cifg peephole": ({"gates": 3, "peephole": True}, {"reverse": True}),
     "clips relu6": ({}, {"activation": "relu6", "cell_clip": 0.4, "gate_clip": 1.5}),
     "layer norm": ({"layer_norm": True}, {"activation": "identity"}),
-    "everything": ({"gates": 3, "peephole": True, "layer_norm": True, "projection": 70}, {"proj_clip": 0.3, "cell_clip": 0.5}),
+    "everything": (
+        {"gates": 3, "peephole": True, "layer_norm": True, "projection": 70},
+        {"proj_clip": 0.3, "cell_clip": 0.5},
+    ),
 }
 
 

@@ -22,7 +22,9 @@ def onnx_model(directions, after=(), **attributes):
 
     shapes = {"W": (4 * HIDDEN, INPUTS), "R": (4 * HIDDEN, HIDDEN), "B": (8 * HIDDEN,), "P": (3 * HIDDEN,)}
     arrays = [numpy_helper.from_array(normal(directions, *shape), name) for name, shape in shapes.items()]
-    node = helper.make_node("LSTM", ["x", "W", "R", "B", "", "", "", "P"], ["y", "h", "c"], hidden_size=HIDDEN, **attributes)
+    node = helper.make_node(
+        "LSTM", ["x", "W", "R", "B", "", "", "", "P"], ["y", "h", "c"], hidden_size=HIDDEN, **attributes
+    )
     x, *outputs = (helper.make_tensor_value_info(name, 1, None) for name in "xyhc")
     graph = helper.make_graph([node, *after], "lstm", [x], outputs, arrays)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
@@ -45,7 +47,10 @@ def onnx_model(directions, after=(), **attributes):
 def test_onnx_runtime(attributes):
     import onnxruntime
 
-    model, x = onnx_model(1 + (attributes.get("direction") == "bidirectional"), **attributes), normal(FRAMES, BATCH, INPUTS)
+    model, x = (
+        onnx_model(1 + (attributes.get("direction") == "bidirectional"), **attributes),
+        normal(FRAMES, BATCH, INPUTS),
+    )
     expected, *state = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
     y, final = dnnops.lstm(x, LSTMWeights.from_onnx(model))
     np.testing.assert_allclose(y, expected.swapaxes(1, 2).reshape(y.shape), atol=1e-5)
@@ -100,7 +105,11 @@ def test_keras_layers(monkeypatch):
 
 
 def test_arm_nn_descriptor_is_checked():
-    weights = {f"{kind}_{gate}": normal(HIDDEN, *rest) for kind, rest in (("W", [INPUTS]), ("R", [HIDDEN]), ("b", [])) for gate in "fco"}
+    weights = {
+        f"{kind}_{gate}": normal(HIDDEN, *rest)
+        for kind, rest in (("W", [INPUTS]), ("R", [HIDDEN]), ("b", []))
+        for gate in "fco"
+    }
     assert LSTMWeights.from_armnn(weights, activation=4).stack.batch_first
     with pytest.raises(ValueError, match=r"missing \['R_i', 'W_i', 'b_i'\]"):
         LSTMWeights.from_armnn(weights, activation=4, cifg=False)

@@ -72,7 +72,9 @@ OPTIONS = {
     "conv 5x5 s2": torchlike("conv2d", [IMAGE, (20, 1, 5, 5)], stride=2, padding=2, groups=20),
     "conv multiplier": torchlike("conv2d", [PHOTO, (6, 1, 2, 3), (6,)], dilation=(1, 2), padding="same", groups=3),
     "conv 1-D long": torchlike("conv1d", [SIGNAL, (12, 1, 21), (12,)], padding=10, groups=12),
-    "conv 3-D gelu": native("depthwise_conv", [VOLUME, (10, 1, 3, 2, 3), (10,)], padding="same_lower", activation="gelu"),
+    "conv 3-D gelu": native(
+        "depthwise_conv", [VOLUME, (10, 1, 3, 2, 3), (10,)], padding="same_lower", activation="gelu"
+    ),
 }
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 LAYOUTS = {"planar": "nc{}", "channels-last": "n{}c", "blocked": "nC{}8c"}

@@ -74,7 +74,10 @@ def test_a_new_size_needs_no_new_kernel(planning, call, last):
 @pytest.mark.parametrize("hidden", [40, 256, 700])
 def test_a_new_sequence_size_needs_no_new_kernel(planning, hidden, batch_first):
     weights = cell(hidden, batch_first=batch_first)
-    plans = [dnnops.explain(dnnops.lstm, uninitialised(*size, 24), weights) for size in [(1, 1), (9, 2), (500, 200), (2, 3000)]]
+    plans = [
+        dnnops.explain(dnnops.lstm, uninitialised(*size, 24), weights)
+        for size in [(1, 1), (9, 2), (500, 200), (2, 3000)]
+    ]
     for first in plans:
         assert all(variants(plan.steps) <= variants(first.steps + first.standby) for plan in plans)
 
@@ -84,7 +87,9 @@ def test_scratch_stays_near_the_size_of_the_output(planning):
     assert dnnops.explain(F.avg_pool2d, image, 31, 1, 15).scratch_bytes <= image.nbytes + slack
     assert dnnops.explain(F.avg_pool2d, image, 32).scratch_bytes <= slack
     for frames, batch in [(4000, 64), (1, 50_000), (20, 3000)]:
-        plan = dnnops.explain(dnnops.lstm, uninitialised(frames, batch, 24, dtype=torch.float16), cell(256, bidirectional=True))
+        plan = dnnops.explain(
+            dnnops.lstm, uninitialised(frames, batch, 24, dtype=torch.float16), cell(256, bidirectional=True)
+        )
         assert plan.scratch_bytes <= frames * batch * 512 * 2 + slack
 
 

@@ -24,7 +24,14 @@ check()
 
 
 def python(*arguments, **environment):
-    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=400)
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout.strip()
 
@@ -56,7 +63,11 @@ def test_the_same_bits_for_any_thread_count_and_from_many_callers(monkeypatch):
 
 
 def test_fork_after_use():
-    python("-c", POOL + "import os\nchild = os.fork()\ncheck()\nos._exit(0 if not child else os.waitpid(child, 0)[1] != 0)", DNNOPS_NUM_THREADS="3")
+    python(
+        "-c",
+        POOL + "import os\nchild = os.fork()\ncheck()\nos._exit(0 if not child else os.waitpid(child, 0)[1] != 0)",
+        DNNOPS_NUM_THREADS="3",
+    )
 
 
 def test_a_warm_process_needs_no_compiler_and_a_damaged_cache_rebuilds(tmp_path):
@@ -76,9 +87,21 @@ def test_importing_loads_no_compiler_or_framework():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 processors")
 @pytest.mark.parametrize(
     ("processor", "features", "selection"),
-    [("haswell", "+avx2,+fma,+f16c", "not (test_sizes or other_layouts)"), ("generic", "", "every_dtype and float16 or test_arm_options")],
+    [
+        ("haswell", "+avx2,+fma,+f16c", "not (test_sizes or other_layouts)"),
+        ("generic", "", "every_dtype and float16 or test_arm_options"),
+    ],
     ids=["avx2", "sse2"],
 )
 def test_narrower_vectors(processor, features, selection):
     files = "tests/test_operators.py", "tests/test_lstm.py", "tests/test_known_faults.py"
-    python("-m", "pytest", "-qx", *files, "-k", f"cpu and ({selection})", NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES=features)
+    python(
+        "-m",
+        "pytest",
+        "-qx",
+        *files,
+        "-k",
+        f"cpu and ({selection})",
+        NUMBA_CPU_NAME=processor,
+        NUMBA_CPU_FEATURES=features,
+    )

@@ -121,7 +121,9 @@ class VectorEmitter(Emitter):
             mine = [lane // width // 2 * 2 == first for lane in lanes]
             order = [lane - first * width if own else 0 for lane, own in zip(lanes, mine, strict=True)]
             part = pick(vectors[first], vectors[first + 1] if first + 1 < len(vectors) else None, order)
-            result = part if result is None else pick(result, part, [n + own * len(lanes) for n, own in enumerate(mine)])
+            result = (
+                part if result is None else pick(result, part, [n + own * len(lanes) for n, own in enumerate(mine)])
+            )
         return Value(result, dtype, len(lanes))
 
     # Storage formats
@@ -158,7 +160,9 @@ class VectorEmitter(Emitter):
         return dtype.bits if dtype in (float16, bfloat16, boolean) else dtype
 
     def _fill(self, dtype: DType, fill: float, lanes: int) -> ir.Value:
-        return typed(dtype.bit_pattern(fill) if self._stored(dtype) is not dtype else fill, self._stored(dtype), lanes).handle
+        return typed(
+            dtype.bit_pattern(fill) if self._stored(dtype) is not dtype else fill, self._stored(dtype), lanes
+        ).handle
 
     # Memory
 
@@ -170,13 +174,17 @@ class VectorEmitter(Emitter):
         handle, *extent = (self.builder.select(condition.handle, *pair) for pair in pairs)
         return Pointer(handle, chosen.dtype, Extent(*extent))
 
+    def _condition(self, where: Number, lanes: int) -> Value:
+        """Where masks are free, one serves a scalar condition too: it stays in a register, and needs no branch."""
+        return typed(where, boolean, lanes if self.target.has_masks else 1)
+
     def load(self, pointer: Pointer, lanes: int, where: Number, fill: float) -> Value:
         builder, stored = self.builder, self._stored(pointer.dtype)
         kind = ir_type(stored, lanes)
         address = builder.bitcast(pointer.handle, kind.as_pointer())
         if where is True:
             return self._widen(Value(builder.load(address, align=1), stored, lanes), pointer.dtype)
-        blank, condition = self._fill(pointer.dtype, fill, lanes), typed(where, boolean)
+        blank, condition = self._fill(pointer.dtype, fill, lanes), self._condition(where, lanes)
         if condition.lanes == 1:
             handle = self._either(condition.handle, lambda: builder.load(address, align=1), lambda: blank)
         elif self._masks_natively(stored):
@@ -186,7 +194,8 @@ class VectorEmitter(Emitter):
             start = builder.ptrtoint(address, I64)
             end = builder.add(start, I64(lanes * stored.size))
             inside = builder.and_(
-                builder.icmp_unsigned(">=", start, pointer.memory.low), builder.icmp_unsigned("<=", end, pointer.memory.high)
+                builder.icmp_unsigned(">=", start, pointer.memory.low),
+                builder.icmp_unsigned("<=", end, pointer.memory.high),
             )
             handle = self._either(
                 inside,
@@ -197,7 +206,7 @@ class VectorEmitter(Emitter):
 
     def store(self, pointer: Pointer, value: Value, where: Number) -> None:
         builder, bits = self.builder, self._narrow(value, pointer.dtype)
-        kind, condition = bits.handle.type, typed(where, boolean)
+        kind, condition = bits.handle.type, self._condition(where, value.lanes)
         address = builder.bitcast(pointer.handle, kind.as_pointer())
         if where is True:
             builder.store(bits.handle, address, align=1)
@@ -224,6 +233,20 @@ class VectorEmitter(Emitter):
         bits, mask = self._narrow(value, pointer.dtype).handle, typed(where, boolean, value.lanes).handle
         self._masked("scatter", bits.type, bits, self._addresses(pointer, offsets), I32(1), mask)
 
+    def stream(self, pointer: Pointer, value: Value) -> None:
+        """Store a whole aligned vector past the caches. `fence` must follow before another thread reads it."""
+        bits, module = self._narrow(value, pointer.dtype).handle, self.builder.module
+        address = self.builder.bitcast(pointer.handle, bits.type.as_pointer())
+        store = self.builder.store(bits, address, align=value.lanes * pointer.dtype.size)
+        store.set_metadata("nontemporal", module.add_metadata([I32(1)]))
+
+    def fence(self) -> None:
+        if self.target.is_x86:
+            self.call("llvm.x86.sse.sfence", ir.VoidType())
+
+    def address(self, pointer: Pointer) -> Value:
+        return Value(self.builder.ptrtoint(pointer.handle, I64), int64)
+
     def prefetch(self, pointer: Pointer, write: bool, level: int) -> None:
         self.call("llvm.prefetch.p0", ir.VoidType(), pointer.handle, I32(int(write)), I32(4 - level), I32(1))
 
@@ -242,7 +265,9 @@ class VectorEmitter(Emitter):
         result = kind if access in ("load", "gather") else ir.VoidType()
         return self.call(f"llvm.masked.{access}.{_suffix(kind)}.{address}", result, *arguments)
 
-    def _outlined(self, access: str, kind: ir.VectorType, address: ir.Value, mask: ir.Value, data: ir.Value) -> ir.Value:
+    def _outlined(
+        self, access: str, kind: ir.VectorType, address: ir.Value, mask: ir.Value, data: ir.Value
+    ) -> ir.Value:
         """A masked access. Where it expands to a test for each lane, one copy of that serves the whole kernel."""
 
         def emit(address: ir.Value, mask: ir.Value, data: ir.Value) -> ir.Value:
@@ -279,7 +304,9 @@ class VectorEmitter(Emitter):
         builder = self.builder
         with builder.goto_entry_block():
             slot = builder.alloca(like.handle.type)
-        return lambda: Value(builder.load(slot), like.dtype, like.lanes), lambda value: builder.store(value.handle, slot)
+        return lambda: Value(builder.load(slot), like.dtype, like.lanes), lambda value: builder.store(
+            value.handle, slot
+        )
 
     @contextmanager
     def loop(self, start: Value, stop: Value, step: Value, unroll: bool) -> Iterator[Value]:

@@ -33,7 +33,15 @@ class Microkernel(NamedTuple):
         return PANEL_VECTORS * self.lanes
 
     def multiply(
-        self, out: Rows, left: Rows, panel: Pointer, rows: Number, depth: Number, upcoming: Pointer, *, add: bool = False
+        self,
+        out: Rows,
+        left: Rows,
+        panel: Pointer,
+        rows: Number,
+        depth: Number,
+        upcoming: Pointer,
+        *,
+        add: bool = False,
     ) -> None:
         """out = left @ panel, or `out +=` that, while fetching the `upcoming` panel. Each sum runs in depth order."""
         tiles = ceil_div(rows, self.rows)
@@ -45,13 +53,17 @@ class Microkernel(NamedTuple):
                 with when(count == height):
                     self._tile(out.below(first), left.below(first), panel, height, depth, ahead, add)
 
-    def _tile(self, out: Rows, left: Rows, panel: Pointer, height: int, depth: Number, ahead: Pointer, add: bool) -> None:
+    def _tile(
+        self, out: Rows, left: Rows, panel: Pointer, height: int, depth: Number, ahead: Pointer, add: bool
+    ) -> None:
         places = [out.below(row).start + vector * self.lanes for row in range(height) for vector in range(self.vectors)]
         sums = Variables([place.load(self.lanes) if add else typed(0, out.start.dtype, self.lanes) for place in places])
         for k in loop(depth):
             if height > self.rows // 2:
                 prefetch(ahead + k * self.lanes, level=2)
-            weights = [(panel + (k * self.width + vector * self.lanes)).load(self.lanes) for vector in range(self.vectors)]
+            weights = [
+                (panel + (k * self.width + vector * self.lanes)).load(self.lanes) for vector in range(self.vectors)
+            ]
             factors = [(left.below(row).start + k).load() for row in range(height)]
             pairs = [(factor, weight) for factor in factors for weight in weights]
             sums.set([fma(*pair, total) for pair, total in zip(pairs, sums.get(), strict=True)])

@@ -17,12 +17,29 @@ from dnnops.cpu.gemm import Microkernel, Rows, pack_panels, pitch_for
 from dnnops.cpu.schedule import CYCLES_PER_US, STEP_US, TEAM_US, Machine, Schedule, Task
 from dnnops.kernels import functions
 from dnnops.kernels.language import (
-    Number, Pointer, Value, first_lanes, lane_sum, loop, minimum, positions, typed, when, where,
+    Number,
+    Pointer,
+    Value,
+    first_lanes,
+    lane_sum,
+    loop,
+    minimum,
+    positions,
+    typed,
+    when,
+    where,
+)  # fmt: skip
+from dnnops.kernels.recurrence import (
+    GATES,
+    Cell,
+    CellWeights,
+    Clock,
+    PerDirection,
+    RecurrenceJob,
+    Units,
+    advance_row,
 )  # fmt: skip
 from dnnops.kernels.signature import Strided
-from dnnops.kernels.recurrence import (
-    GATES, Cell, CellWeights, Clock, PerDirection, RecurrenceJob, Units, advance_row,
-)  # fmt: skip
 from dnnops.planner import maps
 from dnnops.planner.dtypes import DType
 from dnnops.planner.layout import ceil_div, round_up
@@ -88,7 +105,11 @@ def _stages(cell: Cell) -> int:
 
 def _estimate(job: RecurrenceJob, kernel: Microkernel, threads: int, groups: int, slices: int) -> float:
     frames, batch, inputs, directions, outputs, hidden = job.sizes
-    rows, panels, tasks = ceil_div(batch, groups), ceil_div(ceil_div(hidden, kernel.lanes), slices), directions * groups * slices
+    rows, panels, tasks = (
+        ceil_div(batch, groups),
+        ceil_div(ceil_div(hidden, kernel.lanes), slices),
+        directions * groups * slices,
+    )
     recurrent = panels * outputs * (1.25 if job.cell.has_projection else 1)
     row_bytes = kernel.width * job.x.dtype.size
 
@@ -122,7 +143,9 @@ def _plan(machine: Machine, job: RecurrenceJob, sliced: bool, plan: Plan) -> Non
             _launch(plan, piece, kernel, *min(options))
 
 
-def _launch(plan: Plan, job: RecurrenceJob, kernel: Microkernel, cost: float, threads: int, groups: int, slices: int) -> None:
+def _launch(
+    plan: Plan, job: RecurrenceJob, kernel: Microkernel, cost: float, threads: int, groups: int, slices: int
+) -> None:
     frames, batch, inputs, directions, outputs, hidden = job.sizes
     dtype, compute = job.x.dtype, job.x.dtype.compute
     rows, panels = ceil_div(batch, groups), ceil_div(hidden, kernel.lanes)
@@ -235,14 +258,21 @@ class _Worker:
 
     def multiply_states(self, step: Number) -> None:
         # Each step starts where the last one ended, on the weights that are still in the cache.
-        for panel, weights, upcoming in self._panels(self.layer.w_hh(self.direction), self.panels, self.outputs, step % 2 == 1):
-            self.kernel.multiply(self._sums(panel, step), self._h(step), weights, self.rows, self.outputs, upcoming, add=True)
+        for panel, weights, upcoming in self._panels(
+            self.layer.w_hh(self.direction), self.panels, self.outputs, step % 2 == 1
+        ):
+            self.kernel.multiply(
+                self._sums(panel, step), self._h(step), weights, self.rows, self.outputs, upcoming, add=True
+            )
 
     def advance(self, step: Number, rows: tuple[Number, Number], panels: tuple[Number, Number]) -> None:
         cell, lanes = self.layer.cell, self.kernel.lanes
         frame = self.layer.clock.frame(step, self.direction)
         for row in loop(*rows):
-            state, live = self._units(self.buffers.c).below(row).start, self.layer.clock.is_live(frame, self.first_row + row)
+            state, live = (
+                self._units(self.buffers.c).below(row).start,
+                self.layer.clock.is_live(frame, self.first_row + row),
+            )
 
             def units(row: Number = row, state: Pointer = state) -> Iterator[Units]:
                 for panel in loop(*panels):

@@ -6,9 +6,21 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from dnnops.cpu.schedule import Machine, Nest, Task, launch_nest
+from dnnops.cpu.schedule import Machine, Nest, Task, launch_nest, vector_emitter
 from dnnops.kernels import functions
-from dnnops.kernels.language import Number, Value, first_lanes, loop, minimum, positions, shuffle, typed, when
+from dnnops.kernels.language import (
+    Number,
+    Pointer,
+    Value,
+    first_lanes,
+    loop,
+    minimum,
+    positions,
+    shuffle,
+    typed,
+    when,
+    where,
+)
 from dnnops.kernels.signature import Strided
 from dnnops.planner.layout import ceil_div
 from dnnops.planner.maps import MapJob
@@ -16,17 +28,26 @@ from dnnops.planner.plan import Candidates, Decline, Fixed, Plan
 from dnnops.planner.tensor import Tensor
 
 RUN = 4096  # elements of a row in one unit of work
+STREAMING_BYTES = 48 << 20  # a larger job leaves nothing useful in the caches
 TILE_RUN = 256  # the same, for tiles, whose rows all stay in the cache together
 
 
 class Operand(NamedTuple):
     """A row is a run of pixels, each of a few channels. Usually there is one channel, and the row is the last axis."""
 
-    pointer: Any
+    rows: Strided
     access: str  # "dense", "repeated" (the same in every pixel) or "strided"
-    outer: tuple[Number, ...]  # strides
     pixel: Number
     channel: Number
+
+
+class Rows(NamedTuple):
+    count: Number  # on the last of the outer axes
+    together: Number  # in one unit of work
+    length: Number
+    channels: Number
+    lanes: int
+    streams: Number  # whether to store past the caches
 
 
 def candidates(machine: Machine, job: MapJob) -> Candidates:
@@ -48,59 +69,80 @@ def _plan(machine: Machine, job: MapJob, short: bool, plan: Plan) -> None:
         *strides, pixel, channel = tensor.strides if short else (*tensor.strides, 1)
         dense = channel == 1 and pixel == (tensor.shape[-1] if short else 1)
         access = "dense" if dense else "strided" if pixel else "repeated"
-        return Operand(tensor, access, tuple(strides), pixel, channel if short else Fixed(0))
+        return Operand(Strided(tensor, tuple(strides)), access, pixel, channel if short else Fixed(0))
 
     operands = tuple(map(operand, tensors))
-    rows, pixels = math.prod(outer), lanes // channels
+    pixels = lanes // channels
     per_vector = 1 + sum(2 * lanes if operand.access == "strided" else 0.5 for operand in operands)
-    cycles = rows * (8 + ceil_div(length, pixels) * per_vector)
-    counts = (*outer, ceil_div(length, RUN))
-    launch_nest(
-        plan, machine, map_rows, counts, job.formula, operands, length, channels, Fixed(lanes), cycles=cycles, traffic=job.traffic
-    )  # fmt: skip
+    cycles = math.prod(outer) * (8 + ceil_div(length, pixels) * per_vector)
+    together = ceil_div(RUN, length * channels)
+    counts = (*outer[:-1], ceil_div(outer[-1], together), ceil_div(length, RUN))
+    rows = Rows(outer[-1], together, length, channels, Fixed(lanes), int(job.traffic > STREAMING_BYTES))
+    launch_nest(plan, machine, map_rows, counts, job.formula, operands, rows, cycles=cycles, traffic=job.traffic)
 
 
-def map_rows(
-    task: Task, nest: Nest, formula: Any, operands: tuple[Operand, ...], length: Number, channels: Number, lanes: int
-) -> None:
-    pixels, lane = lanes // channels, positions(range(lanes))
-    used = first_lanes(pixels * channels, lanes)
-    offsets = [lane // channels * operand.pixel + lane % channels * operand.channel for operand in operands]
-    for *outer, run in nest.indices(task):
-        rows = [
-            operand.pointer + sum(index * stride for index, stride in zip(outer, operand.outer, strict=True))
-            for operand in operands
-        ]
-        repeated = {
-            place: rows[place].gather(offsets[place], used) if isinstance(channels, Value) else rows[place].load()
-            for place, operand in enumerate(operands)
-            if place and operand.access == "repeated"
+def map_rows(task: Task, nest: Nest, formula: Any, operands: tuple[Operand, ...], rows: Rows) -> None:
+    for *outer, band, run in nest.indices(task):
+        for row in loop(band * rows.together, minimum((band + 1) * rows.together, rows.count)):
+            _Row(formula, operands, rows, [*outer, row]).run(run * RUN, minimum(run * RUN + RUN, rows.length))
+    with when(rows.streams != 0):
+        vector_emitter().fence()
+
+
+class _Row:
+    def __init__(self, formula: Any, operands: tuple[Operand, ...], rows: Rows, outer: list[Number]) -> None:
+        self.formula, self.operands, self.rows = formula, operands, rows
+        lane, channels = positions(range(rows.lanes)), rows.channels
+        self.pixels = rows.lanes // channels
+        self.used = first_lanes(self.pixels * channels, rows.lanes)
+        self.offsets = [lane // channels * operand.pixel + lane % channels * operand.channel for operand in operands]
+        self.starts = [operand.rows.at(*outer) for operand in operands]
+        self.repeated = {
+            place: start.gather(self.offsets[place], self.used) if isinstance(channels, Value) else start.load()
+            for place, start in enumerate(self.starts)
+            if place and operands[place].access == "repeated"
         }
 
-        def compute(pixel: Number, mask: Number, rows: list[Any] = rows, repeated: dict[int, Value] = repeated) -> None:
-            starts = [
-                row + pixel * (channels if operand.access == "dense" else operand.pixel)
-                for row, operand in zip(rows, operands, strict=True)
-            ]
-            values = [
-                repeated[place] if place in repeated
-                else starts[place].load(lanes, mask) if operands[place].access == "dense"
-                else starts[place].gather(offsets[place], mask)
-                for place in range(1, len(operands))
-            ]  # fmt: skip
-            result = typed(formula(functions, *values), rows[0].dtype.compute, lanes)
-            if operands[0].access == "dense":
-                starts[0].store(result, mask)
-            else:
-                starts[0].scatter(offsets[0], result, mask)
+    def _at(self, place: int, pixel: Number) -> Pointer:
+        operand = self.operands[place]
+        return self.starts[place] + pixel * (self.rows.channels if operand.access == "dense" else operand.pixel)
 
-        first = run * RUN
-        last = minimum(first + RUN, length)
-        whole = last - (last - first) % pixels
-        for pixel in loop(first, whole, pixels):
-            compute(pixel, used)
-        with when(whole < last):
-            compute(whole, first_lanes((last - whole) * channels, lanes))
+    def _read(self, place: int, pixel: Number, mask: Number) -> Value:
+        if place in self.repeated:
+            return self.repeated[place]
+        if self.operands[place].access == "dense":
+            return self._at(place, pixel).load(self.rows.lanes, mask)
+        return self._at(place, pixel).gather(self.offsets[place], mask)
+
+    def _result(self, pixel: Number, mask: Number) -> Value:
+        values = [self._read(place, pixel, mask) for place in range(1, len(self.operands))]
+        return typed(self.formula(functions, *values), self.starts[0].dtype.compute, self.rows.lanes)
+
+    def _store(self, pixel: Number, mask: Number) -> None:
+        if self.operands[0].access == "dense":
+            self._at(0, pixel).store(self._result(pixel, mask), mask)
+        else:
+            self._at(0, pixel).scatter(self.offsets[0], self._result(pixel, mask), mask)
+
+    def run(self, first: Number, last: Number) -> None:
+        lanes, size, start = self.rows.lanes, self.starts[0].dtype.size, first
+        if self.used is True and self.operands[0].access == "dense":
+            # Begin the whole vectors on a boundary, so that no store touches two cache lines.
+            gap = -vector_emitter().address(self._at(0, first)) & lanes * size - 1
+            start = minimum(first + where(last - first < 4 * lanes, 0, gap // size), last)
+            streams = (self.rows.streams != 0) & ((start - first) * size == gap)
+        else:
+            streams = False
+        whole = last - (last - start) % self.pixels
+        if streams is not False:
+            for pixel in loop(start, where(streams, whole, start), lanes):
+                vector_emitter().stream(self._at(0, pixel), self._result(pixel, True))
+        for pixel in loop(where(streams, whole, start), whole, self.pixels):
+            self._store(pixel, self.used)
+        for end in loop(where(start > first, 0, 1), where(whole < last, 2, 1)):
+            pixel, count = where(end == 0, first, whole), where(end == 0, start - first, last - whole)
+            with when(count > 0):
+                self._store(pixel, first_lanes(count * self.rows.channels, lanes))
 
 
 def _plan_tiles(machine: Machine, job: MapJob, plan: Plan) -> None:
@@ -133,4 +175,6 @@ def map_tiles(
                 vectors = [shuffle([vectors[n], vectors[n + half]], order) for n in range(half) for order in zips]
             for row, vector in reversed(list(enumerate(vectors))):
                 result = typed(formula(functions, vector), output.pointer.dtype.compute, lanes)
-                (output.at(*outer, minimum(top + row, rows - 1)) + left).store(result, first_lanes(columns - left, lanes))
+                (output.at(*outer, minimum(top + row, rows - 1)) + left).store(
+                    result, first_lanes(columns - left, lanes)
+                )

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from dnnops.cpu.target import Target
 from dnnops.kernels.language import Number, Pointer, Value, Variables, emitter, loop, minimum, typed, where
 from dnnops.planner.layout import ceil_div
 from dnnops.planner.plan import Plan
+
+if TYPE_CHECKING:
+    from dnnops.cpu.emitter import VectorEmitter
 
 LINE_BYTES = 64
 CYCLES_PER_US = 3500
@@ -66,7 +69,13 @@ class Nest(NamedTuple):
 
 
 def launch_nest(
-    plan: Plan, machine: Machine, body: Callable[..., None], counts: Sequence[int], *arguments: Any, cycles: float, traffic: int
+    plan: Plan,
+    machine: Machine,
+    body: Callable[..., None],
+    counts: Sequence[int],
+    *arguments: Any,
+    cycles: float,
+    traffic: int,
 ) -> None:
     """Add a step that calls body(task, nest, *arguments). A count of `Fixed(1)` is left out of the nest."""
     compute, memory, units = cycles / CYCLES_PER_US, traffic / BYTES_PER_US, math.prod(counts)
@@ -80,6 +89,10 @@ def launch_nest(
     plan.launch(body, nest, *arguments, schedule=Schedule(seats, share), cost=cost)
 
 
+def vector_emitter() -> VectorEmitter:
+    return cast("VectorEmitter", emitter())
+
+
 def prefetch(pointer: Pointer, *, write: bool = False, level: int = 1) -> None:
     """Ask for the cache line at `pointer`. This never faults, so the address may lie outside the buffer."""
-    emitter().prefetch(pointer, write, level)  # type: ignore[attr-defined]
+    vector_emitter().prefetch(pointer, write, level)

@@ -14,7 +14,18 @@ from typing import NamedTuple
 from dnnops.cpu.schedule import LINE_BYTES, prefetch
 from dnnops.kernels.geometry import UNIT, Axis
 from dnnops.kernels.language import (
-    Number, Pointer, Value, below, first_lanes, loop, maximum, minimum, positions, shuffle, typed, when,
+    Number,
+    Pointer,
+    Value,
+    below,
+    first_lanes,
+    loop,
+    maximum,
+    minimum,
+    positions,
+    shuffle,
+    typed,
+    when,
 )  # fmt: skip
 from dnnops.kernels.reducers import Convolution
 from dnnops.kernels.tile import Carried, InputRow, Tile, Tiling, Users, Weights, tap_groups
@@ -54,9 +65,8 @@ class Lookahead(NamedTuple):
     start: Pointer
     step: Number
 
-    def fetch(self, turn: Number, elements: int, *, write: bool = False) -> None:
-        for first in range(0, elements, LINE_BYTES // self.start.dtype.size):
-            prefetch(self.start + turn * self.step + first, write=write)
+    def at(self, turn: Number) -> Pointer:
+        return self.start + turn * self.step
 
 
 class Strip(Tile):
@@ -81,23 +91,28 @@ class Strip(Tile):
             for turn in loop(-warming, ceil_div(rows - phase, roll.phases)):
                 at = top + turn * roll.phases
                 for tap in roll.new_taps:
-                    inputs.fetch((turn + warming) * len(roll.new_taps) + tap - roll.new_taps[0], self._width(width.stride))
+                    ahead = inputs.at((turn + warming) * len(roll.new_taps) + tap - roll.new_taps[0])
                     users = [(n, tap - n * roll.step) for n in range(roll.open_rows) if tap >= n * roll.step]
-                    self._merge(carried, users, height.start(at) + tap * height.dilation, first_row, resident)
+                    self._merge(carried, users, height.start(at) + tap * height.dilation, first_row, ahead, resident)
                 with carried.updated() as states:
                     with when(turn >= 0 if warming else True):
-                        outputs.fetch(turn, self._width(1), write=True)
+                        self._prefetch(outputs.at(turn), 1, write=True)
                         for site, state in zip(self.sites(at), states.pop(0), strict=True):
                             site.store(state)
                     states.append(list(map(job.reducer.start, self.sites(at + roll.open_rows * roll.phases))))
 
-    def _width(self, stride: int) -> int:
-        return self.tiling.columns * self.tiling.lanes * min(stride, WIDEST_SHUFFLE)
+    def _prefetch(self, start: Pointer, stride: int, *, write: bool = False) -> None:
+        elements = self.tiling.columns * self.tiling.lanes * min(stride, WIDEST_SHUFFLE)
+        for first in range(0, elements, LINE_BYTES // start.dtype.size):
+            prefetch(start + first, write=write)
 
-    def _merge(self, carried: Carried, users: Users, y: Number, first_row: Number, resident: Weights | None) -> None:
+    def _merge(
+        self, carried: Carried, users: Users, y: Number, first_row: Number, ahead: Pointer, resident: Weights | None
+    ) -> None:
         """Merge input row `y` of each layer. If the height is not unrolled, that is the top of a whole window."""
         tiling, (depth, height, width) = self.tiling, self.job.axes
         for layer in loop(depth.kernel):
+            self._prefetch(ahead + layer * (depth.dilation * height.size * width.size * self.job.inner), width.stride)
             for tap in [0] if tiling.unroll_height else loop(height.kernel):
                 z, row = depth.start(self.z) + layer * depth.dilation, y + tap * height.dilation
                 valid = below(z, depth.size) & (row >= first_row) & (row < height.size)
@@ -115,7 +130,9 @@ class Strip(Tile):
         with carried.updated() as states:
             for output, row in users:
                 terms = [reducer.enter(zero, Tap(int, functools.partial(weights, row, tap))) for tap in taps]
-                states[output] = [reducer.merge(state, functools.reduce(reducer.merge, terms)) for state in states[output]]
+                states[output] = [
+                    reducer.merge(state, functools.reduce(reducer.merge, terms)) for state in states[output]
+                ]
 
 
 class PixelStrip(Strip):

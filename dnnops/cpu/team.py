@@ -37,7 +37,11 @@ size = _word(SIZE)  # counts the caller
 def _reset() -> None:
     ctypes.memset(address, 0, SEATS + MOST_THREADS * SEAT_BYTES)
     size.value = 1
-    for offset, function in ((YIELD, _libc.sched_yield), (ACQUIRE, _acquire), (RELEASE, ctypes.pythonapi.PyThread_release_lock)):
+    for offset, function in (
+        (YIELD, _libc.sched_yield),
+        (ACQUIRE, _acquire),
+        (RELEASE, ctypes.pythonapi.PyThread_release_lock),
+    ):
         _word(offset).value = ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

@@ -16,8 +16,24 @@ from numba.extending import intrinsic
 
 from dnnops.cpu.target import host
 from dnnops.cpu.team import (
-    ACQUIRE, ADDRESSES, ASLEEP, BUSY, CLAIMED, DONE, IDLE, LOCK, OFFERED, RELEASE, SEAT_BYTES, SEATS, SIZE, STATE, STEP,
-    STEP_BYTES, TAKEN, YIELD,
+    ACQUIRE,
+    ADDRESSES,
+    ASLEEP,
+    BUSY,
+    CLAIMED,
+    DONE,
+    IDLE,
+    LOCK,
+    OFFERED,
+    RELEASE,
+    SEAT_BYTES,
+    SEATS,
+    SIZE,
+    STATE,
+    STEP,
+    STEP_BYTES,
+    TAKEN,
+    YIELD,
 )  # fmt: skip
 
 I64 = ir.IntType(64)
@@ -50,19 +66,25 @@ def _store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
 
 
 def _call(builder: ir.IRBuilder, function: ir.Value, *arguments: ir.Value) -> None:
-    builder.call(builder.inttoptr(function, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer()), arguments)
+    builder.call(
+        builder.inttoptr(function, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer()), arguments
+    )
 
 
 def _pause(builder: ir.IRBuilder, _: ir.Value) -> None:
     if host().is_x86:
-        builder.call(builder.module.declare_intrinsic("llvm.x86.sse2.pause", (), ir.FunctionType(ir.VoidType(), [])), [])
+        builder.call(
+            builder.module.declare_intrinsic("llvm.x86.sse2.pause", (), ir.FunctionType(ir.VoidType(), [])), []
+        )
 
 
 get = _primitive(types.int64, lambda b, at: b.load_atomic(_word(b, at), "seq_cst", 8, typ=I64))
 put = _primitive(types.void, _store)
 swap = _primitive(types.int64, lambda b, at, value: b.atomic_rmw("xchg", _word(b, at), value, "seq_cst"))
 add = _primitive(types.int64, lambda b, at, value: b.atomic_rmw("add", _word(b, at), value, "seq_cst"))
-replace = _primitive(types.boolean, lambda b, at, old, new: b.extract_value(b.cmpxchg(_word(b, at), old, new, "seq_cst"), 1))
+replace = _primitive(
+    types.boolean, lambda b, at, old, new: b.extract_value(b.cmpxchg(_word(b, at), old, new, "seq_cst"), 1)
+)
 call = _primitive(types.void, _call)
 pause = _primitive(types.void, _pause)
 

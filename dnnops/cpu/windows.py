@@ -13,7 +13,18 @@ from dnnops.cpu.target import Target
 from dnnops.kernels import scan
 from dnnops.kernels.geometry import ONE, UNIT
 from dnnops.kernels.language import (
-    Number, Pointer, Value, Variables, emitter, first_lanes, fold_lanes, loop, minimum, positions, typed, when,
+    Number,
+    Pointer,
+    Value,
+    Variables,
+    emitter,
+    first_lanes,
+    fold_lanes,
+    loop,
+    minimum,
+    positions,
+    typed,
+    when,
 )  # fmt: skip
 from dnnops.kernels.reducers import BlockedSumOfSquares
 from dnnops.kernels.tile import Tiling
@@ -27,6 +38,7 @@ LONG_ROWS = 8
 RUN_BYTES = 64 << 10  # the most of one row in a unit
 AHEAD_BYTES = 512
 CACHED_BYTES = 1 << 20  # a smaller job gains nothing from prefetching
+UNITS_PER_CORE = 2
 SCAN_VECTORS = 4
 
 
@@ -39,7 +51,9 @@ class Stream(NamedTuple):
     down_if_wide: Number
 
     def at(self, origin: Pointer, strip: Number, tiling: Tiling) -> Lookahead:
-        return Lookahead(origin + (self.ahead + strip * self.across), self.down if tiling.columns == 1 else self.down_if_wide)
+        return Lookahead(
+            origin + (self.ahead + strip * self.across), self.down if tiling.columns == 1 else self.down_if_wide
+        )
 
 
 class Walk(NamedTuple):
@@ -57,8 +71,10 @@ def candidates(machine: Machine, job: WindowJob) -> Candidates:
     lanes = machine.target.lanes(job.accumulator)
     for name, shaped, pixels in _shapes(job, lanes):
         yield name, functools.partial(_plan_strips, machine, shaped, pixels)
-    yield "scan each window", functools.partial(_plan_scan, machine, job, False)
-    yield "scan whole planes", functools.partial(_plan_scan, machine, job, True)
+    for whole, name in enumerate(["scan each window", "scan whole planes"]):
+        yield name, functools.partial(_plan_scan, machine, job, bool(whole), 1)
+        if job.inner > 1:
+            yield f"{name} in several vectors", functools.partial(_plan_scan, machine, job, bool(whole), SCAN_VECTORS)
 
 
 def _shapes(job: WindowJob, lanes: int) -> Iterator[tuple[str, WindowJob, int]]:
@@ -85,7 +101,7 @@ def _tiling(target: Target, job: WindowJob, pixels: int) -> Tiling:
     elif height is UNIT:
         most = 8 if pixels == 1 else 4
     elif pixels == 1:
-        most = 2 if taps and is_light and depth is UNIT else 4
+        most = 4 - min(width.stride, 2) if taps and is_light and depth is UNIT else 4
     else:
         most = 4 if width.kernel == 1 or not is_light else 2 if taps and depth is not UNIT else 1
     each = Roll.of(height, unroll_height).open_rows * (1 + bool(job.indices)) + 1
@@ -94,12 +110,18 @@ def _tiling(target: Target, job: WindowJob, pixels: int) -> Tiling:
     return Tiling(1, columns, lanes, pixels, unroll_height, width.kernel <= (64 if height.kernel == 1 else 16))
 
 
-def _walk(target: Target, job: WindowJob, tiling: Tiling, roll: Roll) -> Walk:
-    (_, height, width), size = job.axes, job.x.dtype.size
+def _walk(machine: Machine, job: WindowJob, tiling: Tiling, roll: Roll) -> Walk:
+    (depth, height, width), size = job.axes, job.x.dtype.size
     is_long = width.size * job.inner * size >= LONG_ROW_BYTES or height is UNIT
     rows = LONG_ROWS // len(roll.new_taps) if is_long else BAND_BYTES // (width.size * job.inner * size * height.stride)
     rows = max(rows, 4 * (roll.open_rows - 1), 1) * roll.phases  # each band reads its neighbour's last rows again
-    rows = ceil_div(height.out, max(height.out // rows, 1))
+    bands, runs = max(height.out // rows, 1), ceil_div(width.size * job.inner * size, RUN_BYTES)
+    # Few planes are cut further, so that every core has a few units: across if the rows are long, else down.
+    wanted = ceil_div(UNITS_PER_CORE * machine.cores, job.outer * depth.out)
+    if is_long:
+        runs = min(max(runs, ceil_div(wanted, bands)), ceil_div(width.out, tiling.width))
+    bands = max(bands, min(ceil_div(wanted, runs), height.out // (roll.phases * roll.open_rows)))
+    rows = ceil_div(height.out, bands)
     vector = tiling.lanes if tiling.pixels == 1 else tiling.pixels * job.inner
 
     def stream(columns: int, row_stride: int, stride: int, reads: int, lead: int) -> Stream:
@@ -107,15 +129,17 @@ def _walk(target: Target, job: WindowJob, tiling: Tiling, roll: Roll) -> Walk:
         if job.traffic < CACHED_BYTES:
             return Stream(0, 0, 0, 0)
         if is_long:  # further along the same row
-            return Stream(max(AHEAD_BYTES // size, tiling.width * stride * job.inner), across, pitch // reads, pitch // reads)
+            return Stream(
+                max(AHEAD_BYTES // size, tiling.width * stride * job.inner), across, pitch // reads, pitch // reads
+            )
         return Stream(rows * pitch, across * (rows + lead) * reads, across, across * tiling.columns)  # the next band
 
     return Walk(
         ONE if type(height.out) is Fixed else rows,
-        round_up(max(RUN_BYTES // (job.inner * size * width.stride), 1), tiling.width),
+        round_up(ceil_div(width.out, runs), tiling.width),
         stream(width.size, height.stride, width.stride, len(roll.new_taps), roll.open_rows - 1),
         stream(width.out, 1, 1, 1, 0),
-        target.has_masks,
+        machine.target.has_masks,
         tiling.pixels == 1 and job.inner < tiling.lanes,
     )
 
@@ -139,13 +163,15 @@ def _plan_strips(machine: Machine, job: WindowJob, pixels: int, plan: Plan) -> N
     tiling = _tiling(machine.target, job, pixels)
     job = tiling.specialise(job)
     (depth, height, width), roll = job.axes, Roll.of(job.axes[1], tiling.unroll_height)
-    walk = _walk(machine.target, job, tiling, roll)
+    walk = _walk(machine, job, tiling, roll)
     groups = job.filters.groups if job.filters else ONE
     bands = ONE if type(height.out) is Fixed else ceil_div(height.out, walk.rows)
     counts = (job.outer // groups, groups, depth.out, bands, ceil_div(width.out, walk.span))
     vectors = ceil_div(width.out, pixels) * (1 if pixels > 1 else ceil_div(job.inner, tiling.lanes))
     turns = walk.rows + (roll.open_rows - 1) * roll.phases
-    cycles = job.outer * depth.out * bands * (10 + vectors * (10 / tiling.columns + turns * _turn_cycles(job, tiling, roll)))
+    cycles = (
+        job.outer * depth.out * bands * (10 + vectors * (10 / tiling.columns + turns * _turn_cycles(job, tiling, roll)))
+    )
     launch_nest(plan, machine, window_strips, counts, job, tiling.compiled(), walk, cycles=cycles, traffic=job.traffic)
 
 
@@ -157,10 +183,14 @@ def _reach(job: WindowJob, tiling: Tiling) -> Number:
     last_tap = (width.kernel - 1) * width.dilation
     offset = (tiling.width - tiling.pixels) * width.stride + (last_tap if tiling.unroll_width else 0)
     first, pattern = lane_pattern(tiling, job.inner, width, offset)
-    return ceil_div(first + round_up(max(pattern) + 1, tiling.lanes), job.inner) + (0 if tiling.unroll_width else last_tap)
+    return ceil_div(first + round_up(max(pattern) + 1, tiling.lanes), job.inner) + (
+        0 if tiling.unroll_width else last_tap
+    )
 
 
-def _across(job: WindowJob, wide: Tiling, start: Number, stop: Number, masked: bool) -> Iterator[tuple[Tiling, Number, bool]]:
+def _across(
+    job: WindowJob, wide: Tiling, start: Number, stop: Number, masked: bool
+) -> Iterator[tuple[Tiling, Number, bool]]:
     """Loop over a row's strips: each one's tiling, first column, and whether it must check the edges.
 
     Wide strips cover the middle, and strips one vector wide the rest. With `masked`, checking costs nothing.
@@ -168,7 +198,7 @@ def _across(job: WindowJob, wide: Tiling, start: Number, stop: Number, masked: b
     width, narrow = job.axes[2], wide._replace(columns=1)
     if width is UNIT or (masked and wide.columns == 1):
         for x in loop(start, stop, narrow.width):
-            yield narrow, x, masked
+            yield narrow, x, masked and width is not UNIT
         return
     done = Variables([typed(start, emitter().index)])
     for _ in loop(start, stop, narrow.width):
@@ -189,25 +219,23 @@ def window_strips(task: Task, nest: Nest, job: WindowJob, wide: Tiling, walk: Wa
     vectors = 1 if wide.pixels > 1 or walk.few_channels else ceil_div(job.inner, lanes)
     for batch, group, z, band, run in nest.indices(task):
         outer, y, start = batch * nest.counts[1] + group, band * walk.rows, run * walk.span
-        newest_layer = minimum(depth.start(z) + depth.extent, depth.size) - 1
         stop = minimum(start + walk.span, width.out)
-        for tiling, x, checked in _across(job, wide, start, stop, walk.masks_are_free and wide.pixels > 1):
+        for tiling, x, checked in _across(job, wide, start, stop, walk.masks_are_free):
             for vector in loop(vectors):
                 # A last vector that would hang over starts early instead, and repeats some channels.
                 channel = minimum(vector * lanes, job.inner - lanes) if isinstance(vectors, Value) else 0
                 strip = kind(job, tiling, outer, group, z, x, channel, checked, mask)
                 place = x // tiling.pixels * vectors + vector * tiling.columns
-                inputs = walk.inputs.at(strip.row_start(newest_layer, height.start(y)), place, tiling)
+                inputs = walk.inputs.at(strip.row_start(depth.start(z), height.start(y)), place, tiling)
                 outputs = walk.outputs.at(job.y + strip.row_offset(y), place, tiling)
                 strip.run(y, minimum(walk.rows, height.out - y), inputs, outputs)
 
 
-def _plan_scan(machine: Machine, job: WindowJob, whole: bool, plan: Plan) -> None:
+def _plan_scan(machine: Machine, job: WindowJob, whole: bool, vectors: int, plan: Plan) -> None:
     job = scan.specialise(plan, job, whole=whole)
     depth, height, width = job.axes
     lanes = machine.target.lanes(job.accumulator)
     along = job.inner == 1 and width.dilation == 1
-    vectors = 1 if job.inner <= lanes else SCAN_VECTORS
     groups = ONE if along else ceil_div(job.inner, lanes * vectors)
     counts = (job.outer, depth.out, height.out, width.out, groups)
     steps = ceil_div(width.most_taps, lanes) if along else width.most_taps

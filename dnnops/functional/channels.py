@@ -33,7 +33,9 @@ def _conv(rank: int) -> Callable[..., Any]:
         input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
     ) -> Any:
         """Only the depthwise case, where `groups` is the number of input channels."""
-        return call(_CONV, autocast(LOWER_PRECISION, input, weight, bias, None), (rank, stride, padding, dilation, groups))
+        return call(
+            _CONV, autocast(LOWER_PRECISION, input, weight, bias, None), (rank, stride, padding, dilation, groups)
+        )
 
     return conv
 
@@ -53,7 +55,14 @@ def _check_prelu(x: Tensor, weight: Tensor | None, bias: None) -> Depthwise:
 
 
 def _check_conv(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, rank: int, stride: Any, padding: Any, dilation: Any, groups: Any
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    rank: int,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
 ) -> DepthwiseConv:
     data_format = channels_first(x, rank)
     channels = x.shape[data_format.index("C")]
@@ -64,7 +73,10 @@ def _check_conv(
         )
     if not isinstance(padding, str):
         padding = checks.integers(padding, "padding", rank, least=0)
-    elif checks.one_of(padding, "padding", ("valid", "same")) == "same" and max(checks.integers(stride, "stride", rank)) > 1:
+    elif (
+        checks.one_of(padding, "padding", ("valid", "same")) == "same"
+        and max(checks.integers(stride, "stride", rank)) > 1
+    ):
         raise ValueError(f"padding='same' needs a stride of 1, got {stride}")
     return check_depthwise_conv(x, weight, bias, stride, padding, dilation, None, data_format, None)
 

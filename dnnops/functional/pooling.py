@@ -23,14 +23,20 @@ def _check_window(
         raise ValueError(f"padding must be at most half of kernel_size {kernel}, got {pads}")
     ceil_mode, counts_padding, indexed = flags
     stride = None if stride == () else stride
-    return check_pool(x, kernel, mode, stride, pads, dilation, ceil_mode, counts_padding, indexed, channels_first(x, rank))
+    return check_pool(
+        x, kernel, mode, stride, pads, dilation, ceil_mode, counts_padding, indexed, channels_first(x, rank)
+    )
 
 
-def _check_max(x: Tensor, rank: int, size: Any, stride: Any, padding: Any, dilation: Any, ceil: Any, indexed: Any) -> Pool:
+def _check_max(
+    x: Tensor, rank: int, size: Any, stride: Any, padding: Any, dilation: Any, ceil: Any, indexed: Any
+) -> Pool:
     return _check_window(x, rank, "max", size, stride, padding, dilation, ceil, None, indexed)
 
 
-def _check_avg(x: Tensor, rank: int, size: Any, stride: Any, padding: Any, ceil: Any, pads_count: Any, divisor: Any) -> Pool:
+def _check_avg(
+    x: Tensor, rank: int, size: Any, stride: Any, padding: Any, ceil: Any, pads_count: Any, divisor: Any
+) -> Pool:
     problem = _check_window(x, rank, "avg", size, stride, padding, 1, ceil, pads_count, False)
     if divisor is None:
         return problem

@@ -54,7 +54,9 @@ class CudaBackend:
         device = checked(driver.cuDeviceGet(number))
 
         def attribute(name: str) -> int:
-            return checked(driver.cuDeviceGetAttribute(getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
+            return checked(
+                driver.cuDeviceGetAttribute(getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
+            )
 
         self.gpu = Gpu(
             checked(driver.cuDeviceGetName(128, device)).partition(b"\0")[0].decode(),
@@ -95,7 +97,11 @@ class CudaBackend:
                 limits = {"MAX_DYNAMIC_SHARED_SIZE_BYTES": self.gpu.shared_bytes}
                 limits |= {"NON_PORTABLE_CLUSTER_SIZE_ALLOWED": 1} if self.gpu.capability >= 90 else {}
                 for name, limit in limits.items():
-                    checked(driver.cuFuncSetAttribute(function, getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}"), limit))
+                    checked(
+                        driver.cuFuncSetAttribute(
+                            function, getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}"), limit
+                        )
+                    )
                 self._functions[signature.key] = function
             return self._functions[signature.key]
 
@@ -115,7 +121,9 @@ class CudaBackend:
         with self._current():
             for step in plan.steps:
                 if isinstance(step.schedule, Repeat):
-                    actions[-step.schedule.steps :] = [_loop(actions[-step.schedule.steps :], step.schedule.turns, table)]
+                    actions[-step.schedule.steps :] = [
+                        _loop(actions[-step.schedule.steps :], step.schedule.turns, table)
+                    ]
                 elif isinstance(step.schedule, cublas.Product):
                     actions.append(self._cublas.bind(step.schedule))
                 else:
@@ -135,7 +143,9 @@ class CudaBackend:
 
     def _launcher(self, step: Step, table: ctypes.Array[ctypes.c_int64]) -> Action:
         signature, start = Signature(step), ctypes.addressof(table)
-        words = np.array([value.offset if isinstance(value, Tensor) else word(value) for value in signature.values], np.int64)
+        words = np.array(
+            [value.offset if isinstance(value, Tensor) else word(value) for value in signature.values], np.int64
+        )
         places = [start + 8 * (len(table) - 1)]
         for position, value in enumerate(signature.values):
             places += [start + 8 * value.slot] if isinstance(value, Tensor) else []

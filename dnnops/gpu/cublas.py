@@ -14,8 +14,8 @@ from dnnops.planner.plan import Plan
 from dnnops.planner.tensor import Tensor
 
 WORKSPACE_BYTES = 1 << 20
-CALL_US = 6.0
-FLOPS_PER_CYCLE = {8: 180, 4: 190, 2: 2400}  # that a multiprocessor reaches, by the size of an element
+CALL_US = 11.0
+FLOPS_PER_CYCLE = {8: 180, 4: 190, 2: 2800}  # that a multiprocessor reaches, by the size of an element
 DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}  # cudaDataType
 COMPUTE_TYPES = {dtypes.float32: 68, dtypes.float64: 70}  # CUBLAS_COMPUTE_32F, which is not TF32, and _64F
 PLAIN, TRANSPOSED, DEFAULT_ALGORITHM = 0, 1, -1
@@ -35,7 +35,7 @@ def multiply(plan: Plan, gpu: Gpu, out: Tensor, left: Tensor, right: Tensor) -> 
         product = Product(out, left, right, plan.scratch(dtypes.uint8, [WORKSPACE_BYTES]))
     flops = 2 * max(out.shape[0], 32) * right.size
     compute = flops / (FLOPS_PER_CYCLE[left.dtype.size] * gpu.processors * CYCLES_PER_US)
-    plan.launch(multiply, schedule=product, cost=CALL_US + compute + (right.nbytes + out.nbytes) / gpu.bytes_per_us)
+    plan.launch(multiply, schedule=product, cost=max(CALL_US, 4 + compute + out.nbytes / gpu.bytes_per_us))
 
 
 @functools.cache

@@ -50,7 +50,13 @@ class ThreadEmitter(Emitter):
         self.index = self.lane_index = int64 if wide else int32
 
     def instruction(
-        self, opcode: str, results: Sequence[DType], *operands: Any, where: Number = True, default: int = 0, pure: bool = False
+        self,
+        opcode: str,
+        results: Sequence[DType],
+        *operands: Any,
+        where: Number = True,
+        default: int = 0,
+        pure: bool = False,
     ) -> list[Value]:
         """Emit PTX. An operand is a scalar, a list of scalars, a pointer, or literal text."""
 
@@ -62,19 +68,26 @@ class ThreadEmitter(Emitter):
             return list(map(lower, operand)) if isinstance(operand, list) else operand
 
         predicate = None if where is True else lower(typed(where, boolean))
-        handles = self.generator.instruction(Instruction(opcode, results, lower(list(operands)), predicate, default, pure))
+        handles = self.generator.instruction(
+            Instruction(opcode, results, lower(list(operands)), predicate, default, pure)
+        )
         return [Value((handle,), dtype) for handle, dtype in zip(handles, results, strict=True)]
 
     def each_lane(self, opcode: str, result: DType, *operands: Value) -> Value:
         """An instruction without side effects, on vectors."""
         lanes = range(operands[0].lanes)
-        return joined([self.instruction(opcode, [result], *(part[n] for part in operands), pure=True)[0] for n in lanes])
+        return joined(
+            [self.instruction(opcode, [result], *(part[n] for part in operands), pure=True)[0] for n in lanes]
+        )
 
     # Arithmetic
 
     def constant(self, numbers: Sequence[float], dtype: DType) -> Value:
         items = [float(dtype.scalar(number)) if dtype.is_float else int(number) for number in numbers]
-        made = {repr(item): self.generator.constant(item, dtype) for item in items[:: 1 if len(set(items)) > 1 else len(items)]}
+        made = {
+            repr(item): self.generator.constant(item, dtype)
+            for item in items[:: 1 if len(set(items)) > 1 else len(items)]
+        }
         return Value(tuple(made[repr(item)] for item in items), dtype, len(items))
 
     def _map(self, function: Callable[..., Any], result: DType, *operands: Value) -> Value:
@@ -208,7 +221,9 @@ class ThreadEmitter(Emitter):
         for first, count, together, suffix, mask in self._accesses(dtype, lanes, where):
             kind = {8: int64, 4: uint32}.get(together * dtype.size, uint16)
             blank = sum(dtype.bit_pattern(fill) << 8 * dtype.size * place for place in range(together))
-            words = self.instruction(f"ld.{pointer.memory}{suffix}", [kind] * count, pointer + first, where=mask, default=blank)
+            words = self.instruction(
+                f"ld.{pointer.memory}{suffix}", [kind] * count, pointer + first, where=mask, default=blank
+            )
             values += [value for word in words for value in self.unpack(word, dtype, together)]
         return joined(values)
 
@@ -224,7 +239,9 @@ class ThreadEmitter(Emitter):
 
     def scatter(self, pointer: Pointer, offsets: Value, value: Value, where: Number) -> None:
         for lane in range(value.lanes):
-            (pointer + offsets[lane]).store(value[lane], where if where is True else typed(where, boolean, value.lanes)[lane])
+            (pointer + offsets[lane]).store(
+                value[lane], where if where is True else typed(where, boolean, value.lanes)[lane]
+            )
 
     # Control flow
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dnnops.gpu import cublas, lstm_resident, lstm_stepwise
 from dnnops.gpu.lstm_chunk import Chunk, UnitMajor
 from dnnops.gpu.schedule import Gpu
-from dnnops.kernels.signature import Strided
 from dnnops.kernels.recurrence import RecurrenceJob
+from dnnops.kernels.signature import Strided
 from dnnops.planner import maps
 from dnnops.planner.layout import Layout, ceil_div
 from dnnops.planner.plan import Candidates, Plan
@@ -20,9 +20,12 @@ STATE_BYTES = 4 << 20
 
 
 def candidates(gpu: Gpu, job: RecurrenceJob) -> Candidates:
-    for team in lstm_resident.teams(gpu, job):
+    teams = list(lstm_resident.teams(gpu, job))
+    for team in teams:
         yield f"lstm with the weights in the registers of {team}", functools.partial(_plan, gpu, job, team.plan)
-    yield "lstm with a product for each step", functools.partial(_plan, gpu, job, lstm_stepwise.plan_steps)
+    yield "lstm with launches for each step", functools.partial(_plan, gpu, job, lstm_stepwise.plan_launches)
+    if not teams:
+        yield "lstm with all its steps in one kernel", functools.partial(_plan, gpu, job, lstm_stepwise.plan_one_kernel)
 
 
 def _plan(gpu: Gpu, whole: RecurrenceJob, recur: Callable[[Plan, Gpu, RecurrenceJob, Chunk], None], plan: Plan) -> None:
@@ -42,7 +45,9 @@ def _plan(gpu: Gpu, whole: RecurrenceJob, recur: Callable[[Plan, Gpu, Recurrence
                 for direction, weights in enumerate(w_ih[:directions]):
                     start = frames - first - count if job.backward or direction else first
                     out = sums.select(0, direction).view([count * batch, 4 * hidden], [4 * hidden, 1])
-                    _multiply_frames(plan, gpu, out, job.x.narrow(0, start, count), weights.split(0, [4 * hidden, inputs]))
+                    _multiply_frames(
+                        plan, gpu, out, job.x.narrow(0, start, count), weights.split(0, [4 * hidden, inputs])
+                    )
                 chunk = Chunk(
                     job.cell,
                     job.clock,

@@ -9,8 +9,8 @@ import numpy as np
 
 from dnnops.gpu.threads import written
 from dnnops.kernels.language import Number, Pointer, Value, where
-from dnnops.kernels.signature import Strided
 from dnnops.kernels.recurrence import Cell, CellWeights, Clock, PerDirection
+from dnnops.kernels.signature import Strided
 from dnnops.planner.dtypes import DType
 
 

@@ -100,7 +100,9 @@ class WithinCluster(WithinBlock):
         targets = self.board.side(turn + 1) + (row * self.board.pitch + unit - place), self._barrier(turn)
         for peer in loop(place, self.crew.blocks, self.board.run):
             target, barrier = (_in_peer(pointer, peer) for pointer in targets)
-            ptx("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32", target, data, barrier, where=exists)
+            ptx(
+                "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32", target, data, barrier, where=exists
+            )
 
     def receive(self, turn: Number) -> None:
         phase = (turn // 2 % 2).to(int32)
@@ -110,7 +112,9 @@ class WithinCluster(WithinBlock):
 def _in_peer(pointer: Pointer, peer: Value) -> Pointer:
     base, offset, constant = pointer.handle
     local = (base + (offset + constant) * pointer.dtype.size).to(int32)
-    return replace(pointer, handle=Place(ptx("mapa.shared::cluster.u32", local, peer.to(int32), results=[int32], pure=True)[0]))
+    return replace(
+        pointer, handle=Place(ptx("mapa.shared::cluster.u32", local, peer.to(int32), results=[int32], pure=True)[0])
+    )
 
 
 class AcrossGrid(WithinBlock):

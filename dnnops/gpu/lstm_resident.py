@@ -32,7 +32,7 @@ MOST_CHUNKS = 8  # 16-byte runs of weights that a thread holds for each gate: 12
 LARGEST_CLUSTER = PARTITION = 16  # multiprocessors
 MOST_PIECES = 8
 TENSOR_ROWS = 8  # sequences in one tensor-core product
-EXCHANGE_CYCLES = {"block": 60, "cluster": 450, "grid": 1100}
+EXCHANGE_CYCLES = {"block": 60, "cluster": 380, "grid": 1100}
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,13 @@ class Tiling:
     def shared_bytes(self, rows: Number) -> list[Number]:
         """Two barriers; h, twice; the partial sums; the input's sums; and each unit's state."""
         items = rows * self.units
-        return [16, 2 * rows * self.h_pitch * self.dtype.size, self.slices * rows * self.sums_pitch * 4, items * 16, items * 8]
+        return [
+            16,
+            2 * rows * self.h_pitch * self.dtype.size,
+            self.slices * rows * self.sums_pitch * 4,
+            items * 16,
+            items * 8,
+        ]
 
 
 class Team(NamedTuple):
@@ -107,9 +113,11 @@ class Team(NamedTuple):
         together = resident if self.exchange == "grid" else teams
         plan.require_size(teams <= MOST_PIECES * together, "the batch is large enough for plain products")
         weights = job.packed(plan, tiling, self.blocks * tiling.chunks * 4 * BLOCK * tiling.run)
-        product = capacity * tiling.chunks * (40 if granule == 1 else 8)
+        product = capacity * tiling.chunks * (42 if granule == 1 else 7)
         cell = 150 + ceil_div(rows * tiling.units, BLOCK) * (220 + 8 * tiling.slices)
-        traffic = rows * tiling.depth * tiling.dtype.size / 32 * (self.blocks > 1)
+        traffic = (rows * tiling.depth * tiling.dtype.size / 24 + 16 * self.blocks * (self.exchange == "cluster")) * (
+            self.blocks > 1
+        )
         step_us = (product + cell + EXCHANGE_CYCLES[self.exchange] + traffic) / CYCLES_PER_US
         mailbox = None
         if self.exchange == "grid":
@@ -144,7 +152,9 @@ def teams(gpu: Gpu, job: RecurrenceJob) -> Iterator[Team]:
             yield Team(Tiling(dtype, units, chunks), blocks, exchange)
 
 
-def recur(_: Number, chunk: Chunk, tiling: Tiling, exchange: str, crew: lstm_exchange.Crew, packed: PerDirection) -> None:
+def recur(
+    _: Number, chunk: Chunk, tiling: Tiling, exchange: str, crew: lstm_exchange.Crew, packed: PerDirection
+) -> None:
     block = _Block(chunk, tiling, exchange, crew, packed)
     block.load_state()
     for turn in loop(chunk.count):
@@ -158,7 +168,9 @@ def recur(_: Number, chunk: Chunk, tiling: Tiling, exchange: str, crew: lstm_exc
 
 
 class _Block:
-    def __init__(self, chunk: Chunk, tiling: Tiling, exchange: str, crew: lstm_exchange.Crew, packed: PerDirection) -> None:
+    def __init__(
+        self, chunk: Chunk, tiling: Tiling, exchange: str, crew: lstm_exchange.Crew, packed: PerDirection
+    ) -> None:
         self.chunk, self.tiling, self.capacity, self.thread = chunk, tiling, crew.capacity, thread_index()
         team, rank = crew.first_team + block_index() // crew.blocks, block_index() % crew.blocks
         self.direction, self.first_row = team % crew.directions, team // crew.directions * crew.rows
@@ -167,16 +179,22 @@ class _Block:
         self.is_real = self.unit < chunk.hidden
 
         sizes, kinds = tiling.shared_bytes(crew.capacity), (uint32, tiling.dtype, float32, float32, float32)
-        barriers, self.h, self.sums, self.inputs, self.states = (shared(kind, sum(sizes[:n])) for n, kind in enumerate(kinds))
+        barriers, self.h, self.sums, self.inputs, self.states = (
+            shared(kind, sum(sizes[:n])) for n, kind in enumerate(kinds)
+        )
         board = lstm_exchange.Board(self.h, tiling.h_pitch, crew.capacity, self.rows, tiling.units, tiling.depth)
         self.exchange = lstm_exchange.KINDS[exchange](crew, team, board, barriers)
 
         kind = float32 if tiling.dtype is float32 else uint32
         start = replace(packed(self.direction), dtype=kind) + (rank * tiling.chunks * 4 * BLOCK + self.thread) * 4
         self.weights = [[(start + (4 * n + gate) * BLOCK * 4).load(4) for gate in GATES] for n in range(tiling.chunks)]
-        self.table = functools.cache(lambda row: (chunk.table(self.direction) + (row * chunk.hidden + self.unit)).load(1, self.is_real))
+        self.table = functools.cache(
+            lambda row: (chunk.table(self.direction) + (row * chunk.hidden + self.unit)).load(1, self.is_real)
+        )
         zero = typed(0, float32)
-        chunk.cell.hidden(functions, [zero] * 4, chunk.cell.next_state(functions, [zero] * 4, zero, self.table), self.table)
+        chunk.cell.hidden(
+            functions, [zero] * 4, chunk.cell.next_state(functions, [zero] * 4, zero, self.table), self.table
+        )
 
     def _items(self) -> Iterator[tuple[Number, Number, Number]]:
         """This thread's rows: the place of its unit's state, the row, and whether it exists. Warps stay whole."""
@@ -198,7 +216,9 @@ class _Block:
             (self.states + 2 * item).store(shuffle(parts, [0, 1]), exists)
         for cell in loop(self.thread, self.capacity * pitch, BLOCK, unroll=True):
             row, unit = cell // pitch, cell % pitch
-            value = chunk.state(0, is_first, (row < self.rows) & (unit < chunk.hidden), self.direction, self.first_row + row, unit)
+            value = chunk.state(
+                0, is_first, (row < self.rows) & (unit < chunk.hidden), self.direction, self.first_row + row, unit
+            )
             (self.h + cell).store(value)
             (self.h + (self.capacity * pitch + cell)).store(typed(0, float32))
         self.exchange.start()
@@ -216,7 +236,9 @@ class _Block:
                 self._scalar_product(h, sums, self.rows - 1, 1)
         else:
             for row in loop(0, self.rows, TENSOR_ROWS):
-                self._tensor_product(h + (row + place % TENSOR_ROWS) * tiling.h_pitch, sums + (row + 2 * sharer) * tiling.sums_pitch)
+                self._tensor_product(
+                    h + (row + place % TENSOR_ROWS) * tiling.h_pitch, sums + (row + 2 * sharer) * tiling.sums_pitch
+                )
 
     def _scalar_product(self, h: Pointer, sums: Pointer, first: Number, count: int) -> None:
         tiling = self.tiling
@@ -226,7 +248,9 @@ class _Block:
             for row, total in enumerate(totals):
                 values = (h + (row * tiling.h_pitch + n * tiling.depth // tiling.chunks)).load(4)
                 for k in range(4):
-                    total[:] = [fma(weights[k], values[k], so_far) for weights, so_far in zip(gates, total, strict=True)]
+                    total[:] = [
+                        fma(weights[k], values[k], so_far) for weights, so_far in zip(gates, total, strict=True)
+                    ]
         for row, total in enumerate(totals):
             (sums + row * tiling.sums_pitch).store(shuffle(total, GATES))
 
@@ -259,7 +283,9 @@ class _Block:
             self.exchange.send(turn, row, self.unit, after[0], exists)
             self._fetch(turn + 1, item, row, exists & (turn + 1 < chunk.count))
             (self.states + 2 * item).store(after, exists)
-            (chunk.y.at(frame, self.first_row + row, self.direction) + self.unit).store(where(live, h, 0), exists & self.is_real)
+            (chunk.y.at(frame, self.first_row + row, self.direction) + self.unit).store(
+                where(live, h, 0), exists & self.is_real
+            )
 
     def keep_state(self) -> None:
         for item, row, exists in self._items():

@@ -43,7 +43,9 @@ def _plan_rows(gpu: Gpu, job: MapJob, plan: Plan) -> None:
     plan.require_size(aligned, "the rows are not whole aligned vectors")
     operands = tuple(Operand(t, "vector" if t.strides[-1] else "repeated", t.strides[:-1]) for t in tensors)
     counts, instructions = (*outer, ceil_div(length, lanes)), 6 * len(tensors) + 4 * lanes
-    launch_nest(plan, gpu, map_rows, counts, job.formula, operands, Fixed(lanes), instructions=instructions, traffic=job.traffic)
+    launch_nest(
+        plan, gpu, map_rows, counts, job.formula, operands, Fixed(lanes), instructions=instructions, traffic=job.traffic
+    )
 
 
 def map_rows(_: Number, nest: Nest, formula: Any, operands: tuple[Operand, ...], lanes: int) -> None:
@@ -75,7 +77,13 @@ def _plan_flat(gpu: Gpu, job: MapJob, plan: Plan) -> None:
 
 
 def map_flat(
-    _: Number, nest: Nest, formula: Any, operands: tuple[Operand, ...], size: Number, divisors: tuple[Any, ...], lanes: int
+    _: Number,
+    nest: Nest,
+    formula: Any,
+    operands: tuple[Operand, ...],
+    size: Number,
+    divisors: tuple[Any, ...],
+    lanes: int,
 ) -> None:
     def compute(first: Number, mask: Number) -> None:
         indices, (output, *inputs) = unravel(first + positions(range(lanes)), divisors), operands

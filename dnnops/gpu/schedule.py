@@ -76,7 +76,13 @@ def estimate(gpu: Gpu, threads: int, instructions: float, traffic: float, rounds
 
 
 def launch_nest(
-    plan: Plan, gpu: Gpu, body: Callable[..., None], counts: Sequence[int], *arguments: Any, instructions: float, traffic: float
+    plan: Plan,
+    gpu: Gpu,
+    body: Callable[..., None],
+    counts: Sequence[int],
+    *arguments: Any,
+    instructions: float,
+    traffic: float,
 ) -> None:
     """Add a step that calls body(turn, nest, *arguments)."""
     nest = Nest.of(counts)

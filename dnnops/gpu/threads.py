@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from dnnops.gpu.emitter import GLOBAL, SHARED, Place, ThreadEmitter
-from dnnops.kernels.language import Number, Pointer, Value, Variables, emitter, loop, typed, when
-from dnnops.planner.dtypes import DType, int32, uint32
+from dnnops.kernels.language import Number, Pointer, Value, Variables, emitter, lane_sum, loop, typed, when
+from dnnops.planner.dtypes import DType, int32, uint32, uint64
 from dnnops.planner.plan import Fixed
 
 BLOCK, WARP = 256, 32  # threads
@@ -45,7 +45,9 @@ def spin(is_done: Callable[[], Value]) -> None:
 
 
 def shared(dtype: DType, byte_offset: Number = 0) -> Pointer:
-    return Pointer(Place(Value((thread_emitter().generator.shared_memory(),), int32) + _narrow(byte_offset)), dtype, SHARED)
+    return Pointer(
+        Place(Value((thread_emitter().generator.shared_memory(),), int32) + _narrow(byte_offset)), dtype, SHARED
+    )
 
 
 def _narrow(number: Number) -> Number:
@@ -58,8 +60,44 @@ def written(pointer: Pointer) -> Pointer:
 
 
 def from_lane(word: Value, lane: Number) -> Value:
-    """A 4-byte value from another lane of the warp. Every lane must take part."""
-    return ptx("shfl.sync.idx.b32", word.view(uint32), _narrow(lane), WARP - 1, -1, results=[uint32])[0].view(word.dtype)
+    """A value from another lane of the warp. Every lane must take part."""
+    if word.dtype.size == 8:
+        low, high = (from_lane((word.view(uint64) >> shift).to(uint32), lane).to(uint64) for shift in (0, 32))
+        return (high << 32 | low).view(word.dtype)
+    return ptx("shfl.sync.idx.b32", word.view(uint32), _narrow(lane), WARP - 1, -1, results=[uint32])[0].view(
+        word.dtype
+    )
+
+
+def warp_sum(value: Value) -> Value:
+    for distance in (16, 8, 4, 2, 1):
+        value += from_lane(value, thread_index() % WARP ^ distance)
+    return value
+
+
+def block_sum(value: Value) -> Value:
+    """The same total in every thread. It uses one element of shared memory for each warp."""
+    sums = shared(value.dtype)
+    (sums + thread_index() // WARP).store(warp_sum(value), thread_index() % WARP == 0)
+    synchronize()
+    totals = sums.load(BLOCK // WARP)
+    synchronize()
+    return lane_sum(totals)
+
+
+class GridBarrier(NamedTuple):
+    """For a cooperative launch. `counter` must start at zero."""
+
+    counter: Any
+    blocks: Number
+
+    def wait(self, earlier_waits: Number) -> None:
+        synchronize()
+        with when(thread_index() == 0):
+            ptx("red.release.gpu.global.add.u32", self.counter, 1)
+            goal = _narrow((earlier_waits + 1) * self.blocks)
+            spin(lambda: ptx("ld.acquire.gpu.global.b32", self.counter, results=[int32])[0] - goal >= 0)
+        synchronize()
 
 
 def combine(merge: Callable[[Any, Any], Any], state: Sequence[Value], spacing: Number, members: Number) -> list[Value]:
@@ -76,7 +114,9 @@ def combine(merge: Callable[[Any, Any], Any], state: Sequence[Value], spacing: N
             slot.store(part, (member >= half) & (member < 2 * half))
         synchronize()
         with when(member < half):
-            theirs = tuple((slot + half * spacing * part.lanes).load(part.lanes) for slot, part in zip(slots, state, strict=True))
+            theirs = tuple(
+                (slot + half * spacing * part.lanes).load(part.lanes) for slot, part in zip(slots, state, strict=True)
+            )
             carried.set(merge(tuple(carried.get()), theirs))
         distance.set([half >> 1])
     return carried.get()

@@ -31,7 +31,9 @@ class ThreadTile(Tile):
             for site, state in zip(*row, strict=True):
                 site.store(state)
 
-    def _merge(self, states: list[list[State]], y: Number, first: tuple[Number, ...], rows: range, columns: range) -> None:
+    def _merge(
+        self, states: list[list[State]], y: Number, first: tuple[Number, ...], rows: range, columns: range
+    ) -> None:
         depth, height, width = self.job.axes
         z, top = depth.start(self.z) + first[0] * depth.dilation, height.start(y) + first[1] * height.dilation
         start, weights = self.row_start(z, top), self.weights(first)

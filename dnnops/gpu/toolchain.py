@@ -70,7 +70,9 @@ class MlirGenerator:
             return arith.cmpi(getattr(arith.CmpIPredicate, predicate), *operands)
         if dtype.is_float:
             return getattr(arith, FLOAT_OPERATIONS[name])(*operands, fastmath=arith.FastMathFlags.contract)
-        return getattr(arith, f"shr{sign}i" if name == "rshift" else INTEGER_OPERATIONS.get(name, f"{name}i"))(*operands)
+        return getattr(arith, f"shr{sign}i" if name == "rshift" else INTEGER_OPERATIONS.get(name, f"{name}i"))(
+            *operands
+        )
 
     def select(self, condition: Any, chosen: Any, otherwise: Any) -> Any:
         return arith.select(condition, chosen, otherwise)
@@ -104,7 +106,9 @@ class MlirGenerator:
         if self.shared is None:
             with ir.InsertionPoint.at_block_begin(self.builder.mlir_gpu_module.bodyRegion.blocks[0]):
                 linkage = ir.Attribute.parse("#llvm.linkage<external>")
-                self.shared = llvm.GlobalOp(ir.Type.parse("!llvm.array<0 x i8>"), "block", linkage, addr_space=3, alignment=128)
+                self.shared = llvm.GlobalOp(
+                    ir.Type.parse("!llvm.array<0 x i8>"), "block", linkage, addr_space=3, alignment=128
+                )
         return llvm.ptrtoint(_type(int32), llvm.mlir_addressof(llvm.PointerType.get(3), "block"))
 
     def variable(self, dtype: DType) -> tuple[Callable[[], Any], Callable[[Any], None]]:

@@ -38,7 +38,10 @@ def _widest(job: WindowJob) -> int:
 
 def _tilings(job: WindowJob) -> Iterator[tuple[str, WindowJob, Tiling]]:
     depth, height, width = job.axes
-    unrolled = height.kernel <= 16 and height.kernel * width.kernel <= 64, width.kernel <= (32 if height is UNIT else 16)
+    unrolled = (
+        height.kernel <= 16 and height.kernel * width.kernel <= 64,
+        width.kernel <= (32 if height is UNIT else 16),
+    )
     # Larger tiles share more loads, but only overlapping windows have any to share.
     overlaps, is_heavy = height.stride == 1 < height.kernel, bool(job.filters)
     if isinstance(job.reducer, BlockedSumOfSquares):
@@ -50,7 +53,10 @@ def _tilings(job: WindowJob) -> Iterator[tuple[str, WindowJob, Tiling]]:
             elif job.indices:
                 shape = 1, 1
             elif overlaps:
-                shape = 4, 4 if is_heavy and (lanes > 1 or width.kernel > 3) and (lanes != 2 or job.x.dtype.size > 2) else 2
+                shape = (
+                    4,
+                    4 if is_heavy and (lanes > 1 or width.kernel > 3) and (lanes != 2 or job.x.dtype.size > 2) else 2,
+                )
             else:
                 shape = 2, 2
             yield f"tiles of {lanes} channel{'s' * (lanes > 1)}", job, Tiling(*shape, lanes, 1, *unrolled)
@@ -65,9 +71,17 @@ def _tilings(job: WindowJob) -> Iterator[tuple[str, WindowJob, Tiling]]:
 
 
 def _require_vectors(plan: Plan, job: WindowJob, lanes: int, *lengths: int) -> None:
-    tensors = [job.x, job.y, job.indices, *job.epilogue.operands, *(job.filters[job.filters.by_channel : 2] if job.filters and job.inner > 1 else ())]
+    tensors = [
+        job.x,
+        job.y,
+        job.indices,
+        *job.epilogue.operands,
+        *(job.filters[job.filters.by_channel : 2] if job.filters and job.inner > 1 else ()),
+    ]
     aligned = all(tensor.is_aligned(lanes) for tensor in tensors if tensor)
-    plan.require_size(aligned and not any(length % lanes for length in lengths), f"the data is not in aligned runs of {lanes}")
+    plan.require_size(
+        aligned and not any(length % lanes for length in lengths), f"the data is not in aligned runs of {lanes}"
+    )
 
 
 def _plan_tiles(gpu: Gpu, job: WindowJob, tiling: Tiling, plan: Plan) -> None:
@@ -81,15 +95,25 @@ def _plan_tiles(gpu: Gpu, job: WindowJob, tiling: Tiling, plan: Plan) -> None:
     else:
         _require_vectors(plan, job, tiling.lanes, job.inner)
     if job.filters:
-        job = job._replace(filters=job.filters._replace(groups=Divisor.of(job.filters.groups), multiplier=Divisor.of(job.filters.multiplier)))
+        job = job._replace(
+            filters=job.filters._replace(
+                groups=Divisor.of(job.filters.groups), multiplier=Divisor.of(job.filters.multiplier)
+            )
+        )
         loads += depth.kernel * height.kernel * width.kernel * (4 * tiling.lanes if job.filters.by_channel else 1)
     bands = ONE if type(height.out) is Fixed else ceil_div(height.out, tiling.rows)
     vectors = ONE if type(job.inner) is Fixed else ceil_div(job.inner, tiling.lanes)
     counts = (job.outer, depth.out, bands, ceil_div(width.out, tiling.width), vectors)
     merges *= tiling.lanes / (2 if job.reducer.effort == 2 else 1)  # a maximum is one instruction here
-    instructions = loads * (4 + tiling.lanes * (job.x.dtype.size < 4)) + merges + tiling.rows * tiling.columns * (4 + 3 * tiling.lanes)
+    instructions = (
+        loads * (4 + tiling.lanes * (job.x.dtype.size < 4))
+        + merges
+        + tiling.rows * tiling.columns * (4 + 3 * tiling.lanes)
+    )
     narrow = 1 + 0.4 / (tiling.lanes * job.x.dtype.size)  # narrow accesses keep too few bytes in flight
-    launch_nest(plan, gpu, window_tiles, counts, job, tiling.compiled(), instructions=instructions, traffic=job.traffic * narrow)
+    launch_nest(
+        plan, gpu, window_tiles, counts, job, tiling.compiled(), instructions=instructions, traffic=job.traffic * narrow
+    )
 
 
 def window_tiles(_: Number, nest: Nest, job: WindowJob, tiling: Tiling) -> None:
@@ -103,7 +127,9 @@ def _plan_scan(gpu: Gpu, job: WindowJob, whole: bool, lanes: int, plan: Plan) ->
     depth, height, width = job.axes
     along = job.inner == 1
     if along:
-        plan.require_size(job.x.is_aligned(lanes) and not width.size % lanes, f"a plane is not in aligned runs of {lanes}")
+        plan.require_size(
+            job.x.is_aligned(lanes) and not width.size % lanes, f"a plane is not in aligned runs of {lanes}"
+        )
     else:
         _require_vectors(plan, job, lanes, job.inner)
     vectors, steps = ceil_div(job.inner, lanes), ceil_div(width.most_taps, lanes if along else 1)

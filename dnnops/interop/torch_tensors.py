@@ -22,14 +22,10 @@ class TorchTensors(Library):
     address = staticmethod(torch.Tensor.data_ptr)
 
     def signature(self, array: torch.Tensor) -> Hashable:
-        return (
-            array.dtype,
-            array.shape,
-            array.stride(),
-            array.is_cpu or (array.device, array.data_ptr() % ALIGNMENT),
-            array.is_neg(),
-            array.requires_grad and torch.is_grad_enabled(),
-        )
+        flags = array.is_neg(), array.requires_grad and torch.is_grad_enabled()
+        if array.is_cuda:  # a torch.device is slow to make and to hash
+            return array.dtype, array.shape, array.stride(), flags, array.get_device(), array.data_ptr() % ALIGNMENT
+        return array.dtype, array.shape, array.stride(), flags, array.is_cpu or array.device
 
     def describe(self, array: torch.Tensor) -> Tensor:
         dtype = dtypes.named(str(array.dtype).removeprefix("torch."))
@@ -58,7 +54,9 @@ class TorchTensors(Library):
             return lambda: empty().set_(torch.from_numpy(recycled_bytes(size)).untyped_storage(), 0, shape, strides)
         if device == HOST or torch.cuda.device_count() == 1:
             # torch.compile's generated code allocates with these. They skip the dispatcher, and take a third as long.
-            return functools.partial(getattr(torch._C._dynamo.guards, f"_empty_strided_{device.kind}"), tuple(shape), strides, kind)
+            return functools.partial(
+                getattr(torch._C._dynamo.guards, f"_empty_strided_{device.kind}"), tuple(shape), strides, kind
+            )
         return functools.partial(torch.empty_strided, shape, strides, dtype=kind, device=torch.device(str(device)))
 
     def stream(self, device: Device) -> Callable[[], int]:

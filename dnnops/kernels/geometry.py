@@ -64,7 +64,9 @@ class Axis(NamedTuple):
         start = self.start(index)
         skipped = 0 if padded else ceil_div(maximum(-start, 0), self.dilation)
         room = maximum(self.size + (self.after if padded else 0) - start, 0)
-        return start + skipped * self.dilation, maximum(minimum(ceil_div(room, self.dilation), self.kernel) - skipped, 0)
+        return start + skipped * self.dilation, maximum(
+            minimum(ceil_div(room, self.dilation), self.kernel) - skipped, 0
+        )
 
 
 UNIT = Axis(ONE, ONE)

@@ -26,7 +26,7 @@ def specialise(plan: Plan, job: WindowJob, *, whole: bool) -> WindowJob:
     if job.most_taps < (LEAST_WHOLE_TAPS if whole else LEAST_TAPS) and not any(map(has_long_steps, job.axes)):
         raise Decline("the window is small enough for tiles")
     if whole:
-        if not all(axis.adaptive or axis.extent == axis.kernel and not axis.before for axis in job.axes):
+        if not all(axis.adaptive or (axis.extent == axis.kernel and not axis.before) for axis in job.axes):
             raise Decline("the window is padded or dilated")
         plan.require_size(all(axis.is_whole for axis in job.axes), "the window is not the whole plane")
         return job._replace(axes=(UNIT, UNIT, Axis.whole(math.prod(axis.size for axis in job.axes))))

@@ -9,7 +9,18 @@ from contextlib import contextmanager
 from typing import ClassVar, NamedTuple
 
 from dnnops.kernels.geometry import UNIT, Axis
-from dnnops.kernels.language import Number, Pointer, Value, Variables, below, first_lanes, in_pairs, loop, positions, shuffle
+from dnnops.kernels.language import (
+    Number,
+    Pointer,
+    Value,
+    Variables,
+    below,
+    first_lanes,
+    in_pairs,
+    loop,
+    positions,
+    shuffle,
+)
 from dnnops.kernels.reducers import State
 from dnnops.kernels.window import Site, Tap, WindowJob
 from dnnops.planner.plan import Decline, Fixed
@@ -202,8 +213,12 @@ class Tile:
                     states[output][column] = merge(states[output][column], shared)
             return
         for tap, (output, row_tap), column in itertools.product(taps, users, range(tiling.columns)):
-            place = Tap(functools.partial(position, offset(column, tap)), functools.partial(weights, row_tap, tap), row_tap)
-            states[output][column] = reducer.merge(states[output][column], reducer.enter(read(offset(column, tap)), place))
+            place = Tap(
+                functools.partial(position, offset(column, tap)), functools.partial(weights, row_tap, tap), row_tap
+            )
+            states[output][column] = reducer.merge(
+                states[output][column], reducer.enter(read(offset(column, tap)), place)
+            )
 
 
 class InputRow(NamedTuple):
@@ -219,7 +234,8 @@ class Carried:
 
     def __init__(self, sites: list[list[Site]], states: list[list[State]]) -> None:
         self.slots = [
-            [Variables(site.widen(state)) for site, state in zip(*row, strict=True)] for row in zip(sites, states, strict=True)
+            [Variables(site.widen(state)) for site, state in zip(*row, strict=True)]
+            for row in zip(sites, states, strict=True)
         ]
 
     def get(self) -> list[list[State]]:

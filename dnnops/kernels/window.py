@@ -107,7 +107,9 @@ class Site:
     def store(self, state: State) -> None:
         job = self.job
         result, *index = job.reducer.finish(tuple(self.widen(state)), self)
-        result = job.epilogue(result, lambda operand: (operand + self.origin + self.offset).load(self.lanes, self.where))
+        result = job.epilogue(
+            result, lambda operand: (operand + self.origin + self.offset).load(self.lanes, self.where)
+        )
         (job.y + self.origin + self.offset).store(result, self.where)
         if index:
             (job.indices + self.origin + self.offset).store(index[0], self.where)

@@ -61,8 +61,13 @@ def _per_channel(tensor: Tensor | None, name: str, channels: int, *, shared: boo
     if tensor is None:
         return None
     checks.weights(tensor, name)
-    if tensor.size != max(tensor.shape, default=1) * bool(tensor.size) or tensor.size not in (channels, 1 if shared else channels):
-        raise ValueError(f"{name} must hold one value for each of {channels} channels{', or one for all' * shared}; got {tensor}")
+    if tensor.size != max(tensor.shape, default=1) * bool(tensor.size) or tensor.size not in (
+        channels,
+        1 if shared else channels,
+    ):
+        raise ValueError(
+            f"{name} must hold one value for each of {channels} channels{', or one for all' * shared}; got {tensor}"
+        )
     return tensor.permute([tensor.shape.index(tensor.size) if tensor.rank else None])
 
 
@@ -114,7 +119,9 @@ class Depthwise(Problem):
     def reference(self, xp: Any, *arrays: Any) -> tuple[Any, ...]:
         x = self.form.canonical_array(xp, arrays[0])
         shape = (-1, *[1] * (x.ndim - 2))
-        vectors = [xp.reshape(_reference_weights(xp, array, x, self), shape) for array in arrays[1:] if array is not None]
+        vectors = [
+            xp.reshape(_reference_weights(xp, array, x, self), shape) for array in arrays[1:] if array is not None
+        ]
         y = self.formula(xp, references.cast(xp, x, self.x.dtype.compute), *vectors)
         return (self.form.callers_array(xp, xp.astype(y, x.dtype)),)
 
@@ -160,7 +167,9 @@ def _weight_axes(text: Any, rank: int) -> tuple[tuple[int, ...], bool]:
     letters = text.upper() if isinstance(text, str) else ""
     leading = "IM" if "M" in letters else "OI"
     if len(letters) != rank or len(set(letters)) != rank or set(letters) - set(SPATIAL_LETTERS) != set(leading):
-        raise ValueError(f"weight_format must name {rank} axes, in the manner of 'OIHW', 'HWIO' or 'HWIM'; got {text!r}")
+        raise ValueError(
+            f"weight_format must name {rank} axes, in the manner of 'OIHW', 'HWIO' or 'HWIM'; got {text!r}"
+        )
     spatial = [place for place, letter in enumerate(letters) if letter not in leading]
     return (*map(letters.index, leading), *spatial), leading == "IM"
 
@@ -230,7 +239,9 @@ class DepthwiseConv(Problem):
         x, (channels, multiplier, *kernel) = self.form.canonical_array(xp, arrays[0]), self.filters.shape
         weight = xp.permute_dims(_reference_weights(xp, arrays[1], x, self), self.weight_axes)
         weight, shape = xp.reshape(weight, (channels * multiplier, *kernel)), (-1, *[1] * len(kernel))
-        source = references.read(xp, references.cast(xp, x, self.x.dtype.compute), 1, np.arange(channels).repeat(multiplier), 0)
+        source = references.read(
+            xp, references.cast(xp, x, self.x.dtype.compute), 1, np.arange(channels).repeat(multiplier), 0
+        )
         total = 0 if self.bias is None else xp.reshape(_reference_weights(xp, arrays[2], x, self), shape)
         for taps in itertools.product(*map(range, kernel)):
             cells = source

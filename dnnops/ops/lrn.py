@@ -39,7 +39,9 @@ def lrn(
     return call(LRN, (x, out), (size, alpha, beta, k, across, convention, data_format))
 
 
-def check_lrn(x: Tensor, size: Any, alpha: Any, beta: Any, k: Any, across: Any, convention: Any, data_format: Any) -> Lrn:
+def check_lrn(
+    x: Tensor, size: Any, alpha: Any, beta: Any, k: Any, across: Any, convention: Any, data_format: Any
+) -> Lrn:
     within = checks.one_of(across, "across", ("channels", "space")) == "space"
     form = Format.parse(data_format, x, {1: "W", 2: "HW"} if within else {1: "C", 2: "NC"}, least_spatial=int(within))
     if not within and form.axes[1] is None:
@@ -61,7 +63,15 @@ class Lrn(Problem):
 
     @classmethod
     def checked(
-        cls, x: Tensor, form: Format, size: Any, alpha: Any, beta: Any, k: Any, within: bool = False, leans_back: bool = True
+        cls,
+        x: Tensor,
+        form: Format,
+        size: Any,
+        alpha: Any,
+        beta: Any,
+        k: Any,
+        within: bool = False,
+        leans_back: bool = True,
     ) -> Lrn:
         checks.dtype_among(x, "x")
         size, shape, axes = checks.integer(size, "size"), form.canonical(x).shape, {}
@@ -75,7 +85,9 @@ class Lrn(Problem):
         return cls(x, form, size, axes, ResponseNorm(x.dtype.scalar(checks.real(k, "k")), x.dtype.scalar(scale), power))
 
     def __str__(self) -> str:
-        return f"lrn {self.size} across {'channels' if 1 in self.axes else 'space'} of {describe_data(self.x, self.form)}"
+        return (
+            f"lrn {self.size} across {'channels' if 1 in self.axes else 'space'} of {describe_data(self.x, self.form)}"
+        )
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:

@@ -46,7 +46,14 @@ def lstm(
     cells, directions, stored_order = stack_of(weights)
     if lengths is not None:
         lengths = _placed_lengths(lengths, x, stored_order if batch_first is None else batch_first)
-    options = (directions, stored_order if batch_first is None else batch_first, reverse, activation, cell_clip, proj_clip)
+    options = (
+        directions,
+        stored_order if batch_first is None else batch_first,
+        reverse,
+        activation,
+        cell_clip,
+        proj_clip,
+    )
     y, h, c = call(LSTM, (x, *_pair(state), lengths, *cells, None), options)
     return y, (h, c)
 
@@ -121,7 +128,9 @@ def _layers(
     proj_clip: Any = None,
 ) -> tuple[tuple[Direction, ...], ...]:
     def bound(slot: int, spec: CellSpec, backward: bool) -> Direction:
-        functions = spec.activations if activation is None else (spec.activations[0], *[checks.activation(activation)] * 2)
+        functions = (
+            spec.activations if activation is None else (spec.activations[0], *[checks.activation(activation)] * 2)
+        )
         given = zip(spec.clips, (None, cell_clip, proj_clip), ("", "cell_clip", "proj_clip"), strict=True)
         clips = [stored if value is None else clip(value, name) for stored, value, name in given]
         if clips[2] and not spec.has_projection:
@@ -177,7 +186,9 @@ class Lstm(Problem):
                 if (spec.hidden, spec.outputs) != (first.hidden, first.outputs):
                     raise ValueError("the layers differ in size, so their states do not stack: call lstm for each")
             width = first.outputs * len(layer)
-        if lengths and (lengths.shape not in ((batch,), () if axes[1] is None else None) or lengths.dtype.kind not in "iu"):
+        if lengths and (
+            lengths.shape not in ((batch,), () if axes[1] is None else None) or lengths.dtype.kind not in "iu"
+        ):
             raise ValueError(f"lengths must hold an integer for each of {batch} sequences, got {lengths}")
         count, batched = sum(map(len, layers)), axes[1] is not None
         stacked = not (h and count == 1 and h.rank == 1 + batched)  # one cell's state may come without the first axis
@@ -214,7 +225,9 @@ class Lstm(Problem):
             return
         if x.strides[2] != 1 and x.shape[2] > 1:
             x = maps.converted(plan, x, Layout.plain(3))
-        lengths = self.lengths and maps.converted(plan, self.lengths.permute([0 if self.lengths.rank else None]), Layout.plain(1))
+        lengths = self.lengths and maps.converted(
+            plan, self.lengths.permute([0 if self.lengths.rank else None]), Layout.plain(1)
+        )
         between = max(map(len, self.layers)) * final[0].shape[2]
         spare = [plan.scratch(x.dtype, [x.shape[0] * x.shape[1] * between]) for _ in self.layers[1:3]]
         done = 0
@@ -246,7 +259,9 @@ class Lstm(Problem):
         for layer in self.layers:
             sides = []
             for direction in layer:
-                weights = CellWeights(*(part if part is None else constant(part) for part in arrays[direction.slot].arrays))
+                weights = CellWeights(
+                    *(part if part is None else constant(part) for part in arrays[direction.slot].arrays)
+                )
                 h, c = (state[len(finals), ...] for state in initial)
                 y, h, c = _reference_direction(xp, direction, weights, x, h, c, xp.reshape(lengths, (-1, 1)))
                 sides.append(xp.flip(y, axis=0) if direction.spec.flips_output else y)

@@ -91,7 +91,9 @@ def make_cell(
     w_ih, w_hh, projection = given["w_ih"], given["w_hh"], given.get("projection")
     outputs, hidden = (w_hh.shape[1],) * 2 if projection is None else projection.shape
     if w_hh.shape not in ((4 * hidden, outputs), (3 * hidden, outputs)):
-        raise ValueError(f"w_hh must be [{4 * hidden}, {outputs}], or [{3 * hidden}, {outputs}] for CIFG; got {w_hh.shape}")
+        raise ValueError(
+            f"w_hh must be [{4 * hidden}, {outputs}], or [{3 * hidden}, {outputs}] for CIFG; got {w_hh.shape}"
+        )
     if len(w_ih) != len(w_hh):
         raise ValueError(f"w_ih must have {len(w_hh)} rows, as w_hh has; got {w_ih.shape}")
     gates = GATES[4 - len(w_hh) // hidden :]
@@ -105,7 +107,11 @@ def make_cell(
             table[[first + gate for gate in owners]] = _rows(given[name], name, len(owners), hidden)
     if projection is None and ("projection_bias" in given or clip(proj_clip, "proj_clip")):
         raise ValueError("projection_bias and proj_clip need a projection")
-    shift = None if projection is None else _rows(given.get("projection_bias", np.zeros(outputs)), "projection_bias", 1, outputs)[0]
+    shift = (
+        None
+        if projection is None
+        else _rows(given.get("projection_bias", np.zeros(outputs)), "projection_bias", 1, outputs)[0]
+    )
     names = gate_activation, activation, activation if output_activation is None else output_activation
     activations = tuple(checks.activation(frozen(name)) for name in names)
     if len(gates) == 3:

@@ -144,14 +144,23 @@ def _onnx_chain(graph: Any) -> Iterator[tuple[list[Any], dict[str, Any]]]:
         raise ValueError("source has no LSTM node")
     for previous, node in zip([None, *nodes], nodes, strict=False):
         name, w, r, bias, lengths, h, c, peephole = [*node.input, *[""] * 8][:8]
-        while previous and (link := producers.get(name)) and (
-            link.op_type in ONNX_RESHAPES or (link.op_type == "Transpose" and options(link).get("perm") == [0, 2, 1, 3])
+        while (
+            previous
+            and (link := producers.get(name))
+            and (
+                link.op_type in ONNX_RESHAPES
+                or (link.op_type == "Transpose" and options(link).get("perm") == [0, 2, 1, 3])
+            )
         ):
             name = link.input[0]
-        if previous and (name != previous.output[0] or options(node).get("layout", 0) != options(previous).get("layout", 0)):
+        if previous and (
+            name != previous.output[0] or options(node).get("layout", 0) != options(previous).get("layout", 0)
+        ):
             raise ValueError("the model's LSTM nodes are not a plain chain: import each from its own arrays")
         if any(constants.get(part) is not None and to_array(constants[part]).any() for part in (lengths, h, c)):
-            raise ValueError("the model fixes its lengths or initial state: import the node's arrays, and pass those to lstm")
+            raise ValueError(
+                "the model fixes its lengths or initial state: import the node's arrays, and pass those to lstm"
+            )
         if any(part and constants.get(part) is None for part in (w, r, bias, peephole)):
             raise ValueError("the weights of an LSTM node are computed, not stored: fold the model's constants first")
         yield [to_array(constants[part]) if part else None for part in (w, r, bias, peephole)], options(node)
@@ -266,5 +275,7 @@ def from_armnn(
         raise ValueError(f"weights do not fit the descriptor: missing {sorted(missing)}, unexpected {sorted(extra)}")
     stacked = {key: read([given[name] for name in group], ", ".join(group)) for key, group in wanted.items() if group}
     arrays = {key: array.reshape(-1, *array.shape[2:]) for key, array in stacked.items()}
-    cell = make_cell(read, activation=activation, cell_clip=cell_clip, proj_clip=proj_clip if projection else 0, **arrays)
+    cell = make_cell(
+        read, activation=activation, cell_clip=cell_clip, proj_clip=proj_clip if projection else 0, **arrays
+    )
     return Stack((cell,), (1,), not checks.flag(time_major, "time_major"))

@@ -36,7 +36,9 @@ class LSTMWeights:
         **options: Any,
     ) -> None:
         arrays = {"peephole": peephole, "projection": projection, "projection_bias": projection_bias}
-        layer = functools.partial(make_cell, w_ih=w_ih, w_hh=w_hh, bias=bias, layer_norm=layer_norm, **arrays, **options)
+        layer = functools.partial(
+            make_cell, w_ih=w_ih, w_hh=w_hh, bias=bias, layer_norm=layer_norm, **arrays, **options
+        )
         self._load(functools.partial(_single, layer, checks.flag(batch_first, "batch_first")), trainable)
 
     def _load(self, build: Callable[[Reader], Stack], trainable: bool | None) -> None:
@@ -45,7 +47,9 @@ class LSTMWeights:
         self._source: Any = build if self.trainable else stack
 
     @classmethod
-    def _imported(cls, importer: Callable[..., Stack], trainable: bool | None, *args: Any, **kwargs: Any) -> LSTMWeights:
+    def _imported(
+        cls, importer: Callable[..., Stack], trainable: bool | None, *args: Any, **kwargs: Any
+    ) -> LSTMWeights:
         weights = cls.__new__(cls)
         weights._load(functools.partial(_imported, importer, args, kwargs), trainable)
         return weights

@@ -161,7 +161,10 @@ class Pool(Problem):
         for place, axis in reversed(list(enumerate(self.axes, 2))):  # the last axis first keeps ties in row order
             best = at = None
             for cells in references.real_taps(axis):
-                value, position = references.read(xp, x, place, cells, lowest), references.read(xp, index, place, cells, -1)
+                value, position = (
+                    references.read(xp, x, place, cells, lowest),
+                    references.read(xp, index, place, cells, -1),
+                )
                 if best is not None:
                     wins = (value > best) | (value != value)
                     value, position = xp.where(wins, value, best), xp.where(wins, position, at)

@@ -91,7 +91,9 @@ def window_axes(
         before, after = _padding(axis, padding if isinstance(padding, str) else pad, isinstance(padding, str))
         room = size + before + after - axis.extent
         out = room // axis.stride + 1
-        if ceil_mode and room % axis.stride and out * axis.stride < size + before:  # one more, unless it starts past the data
+        if (
+            ceil_mode and room % axis.stride and out * axis.stride < size + before
+        ):  # one more, unless it starts past the data
             out += 1
         if size == 0 and not (before or after):
             out = 0
