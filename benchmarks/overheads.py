@@ -71,7 +71,7 @@ def mixed_with_pytorch():
         ours, theirs = runners.with_dnnops(case, *data), runners.with_torch(case, *data)
         mixed = [best(lambda run=run: (other.relu(), run())) - best(other.relu) for run in (ours, theirs)]
         print(
-            f"{case}: {best(ours):.0f} us alone, {mixed[0]:.0f} us after a PyTorch operator; PyTorch's {mixed[1]:.0f} us"
+            f"{case}: {best(ours):.0f} us alone, {mixed[0]:.0f} us between PyTorch's calls; PyTorch {mixed[1]:.0f} us"
         )
 
 

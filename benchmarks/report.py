@@ -52,7 +52,8 @@ def row(suite, case, times, ratio, floor, target):
     goal = min(ours * ratio, max(ours * ratio / target, floor / FLOOR_SHARE))
     result = {"suite": suite, "case": str(case), "family": case.family, "dtype": case.dtype, "times": times}
     print(
-        f"{case!s:58}{ours:9.1f} us {peer:>12}{times[peer]:10.1f}  floor{floor:9.1f}{ratio:7.2f}x  goal{goal / ours:6.2f}",
+        f"{case!s:58}{ours:9.1f} us {peer:>12}{times[peer]:10.1f}",
+        f" floor{floor:9.1f}{ratio:7.2f}x  goal{goal / ours:6.2f}",
         flush=True,
     )
     return result | {"peer": peer, "ratio": ratio, "floor": floor, "goal": goal / ours}
@@ -66,7 +67,8 @@ def summarise(rows, arguments, machine):
     for (rare, family, dtype), members in sorted(groups.items()):
         ratios, goal = [member["ratio"] for member in members], geometric_mean(member["goal"] for member in members)
         print(
-            f"{'rare ' * rare + family + ' ' + dtype:28}{len(members):5}{geometric_mean(ratios):7.2f}{min(ratios):7.2f}{goal:7.2f}"
+            f"{'rare ' * rare + family + ' ' + dtype:28}{len(members):5}"
+            f"{geometric_mean(ratios):7.2f}{min(ratios):7.2f}{goal:7.2f}"
         )
     if arguments.json:
         arguments.json.write_text(json.dumps({"machine": machine, "rows": rows}))

@@ -12,7 +12,7 @@ from dnnops.blocked import Blocked
 from dnnops.interop import library_of
 from dnnops.interop.arguments import Argument, cleaned, common_device, is_array, storage
 from dnnops.interop.host_memory import data_address, thread_scratch
-from dnnops.interop.library import HOST
+from dnnops.interop.library import HOST, TRACED
 from dnnops.planner import dtypes
 from dnnops.planner.layout import Layout
 from dnnops.planner.plan import SCRATCH_ALIGNMENT, Plan
@@ -36,10 +36,9 @@ def clean_arrays(operator: Operator, arrays: Arrays) -> Arrays:
     for place, array in enumerate(inputs):
         # A library that keeps its buffers to itself can neither lend one nor borrow one, so copy across.
         other = library_of(storage(array)) if is_array(array) else library
-        if type(other) is not type(library) and (library.staged_call or other.staged_call):
-            if other.device(storage(array)) == HOST == library.device(lead):
-                inputs[place] = library.from_numpy(other.to_numpy(array), lead)
-                library_of(inputs[place])
+        is_foreign = type(other) is not type(library) and (library.staged_call or other.staged_call)
+        if is_foreign and other.device(storage(array)) == HOST and library.device(lead) in (HOST, TRACED):
+            inputs[place] = cleaned(library.from_numpy(other.to_numpy(array), lead), operator.array_name(place))
     return (*inputs, out)
 
 

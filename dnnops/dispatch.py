@@ -28,7 +28,7 @@ def call(operator: Operator, arrays: Arrays, options: tuple[Any, ...]) -> Any:
         else:
             key = [operator, options]
             for array in arrays:
-                key.append(array if array is None else signatures[type(array)](array))
+                key.append(array if array is None else signatures[type(array)](array))  # noqa: PERF401
             run = runners[tuple(key)]
     except (KeyError, TypeError, RuntimeError):  # a new signature, an option that is a list, or a sparse tensor
         run = None

@@ -70,6 +70,21 @@ def test_fork_after_use():
     )
 
 
+def test_pytorchs_threads_are_borrowed_but_not_after_a_fork():
+    script = """
+import os, torch
+torch.set_num_threads(3)
+x = torch.tensor(x).relu()
+def check():
+    assert (dnnops.pool(x, 2).numpy() == x.numpy()[..., 1::2, 1::2]).all() and torch.get_num_threads() == 3
+check()
+child = os.fork()
+check()
+os._exit(0 if not child else os.waitpid(child, 0)[1] != 0)
+"""
+    python("-c", POOL + script, DNNOPS_NUM_THREADS="2")
+
+
 def test_a_warm_process_needs_no_compiler_and_a_damaged_cache_rebuilds(tmp_path):
     script, cache = POOL + "print('numba' in sys.modules, 'torch' in sys.modules)", {"DNNOPS_CACHE_DIR": str(tmp_path)}
     assert python("-c", script, **cache) == "True False"

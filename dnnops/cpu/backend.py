@@ -47,14 +47,14 @@ class CpuBackend:
             position += len(words)
         program[:] = table + [part for words in arguments for part in words]
 
-        native, pack = team.entry_points()[0], struct.Struct(f"{2 + plan.slots}Q").pack
+        (native, _, visit), pack = team.entry_points(), struct.Struct(f"{4 + plan.slots}Q").pack
         crew, start, size = team.address, program.ctypes.data, team.size
         seats = max((step.schedule.seats for step in plan.steps), default=1)
 
         def run(addresses: list[int], stream: int, keep_alive: object = program) -> None:
             if seats > 1 and size.value < seats:
                 team.grow(seats)
-            native(pack(crew, start, *addresses))
+            native(pack(crew, start, visit, stream, *addresses))
 
         return run
 

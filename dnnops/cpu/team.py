@@ -7,6 +7,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from dnnops.cpu import loader
 from dnnops.cpu.target import host
@@ -14,7 +15,7 @@ from dnnops.kernels import cache
 from dnnops.settings import MOST_THREADS
 
 # Byte offsets into the team's memory. Words that different threads write lie 128 bytes apart.
-SIZE, YIELD, ACQUIRE, RELEASE, BUSY, STEP, ADDRESSES, DONE, SEATS = 0, 8, 16, 24, 128, 256, 264, 384, 512
+SIZE, YIELD, ACQUIRE, RELEASE, BUSY, STEP, ADDRESSES, POOL, DONE, SEATS = 0, 8, 16, 24, 128, 256, 264, 272, 384, 512
 STATE, ASLEEP, LOCK, CLAIMED, SEAT_BYTES = 0, 8, 16, 128, 256  # within a seat
 IDLE, OFFERED, TAKEN = 0, 1, 2
 STEP_BYTES = 40  # a program is its length, then for each step: kernel, words, phases, seats, share
@@ -50,16 +51,20 @@ os.register_at_fork(after_in_child=_reset)  # the child has no workers, and star
 
 
 @functools.cache
-def entry_points() -> tuple[Callable[[bytes], None], Callable[[int, int], None]]:
-    """`run` and `work` of `team_loops`. Both release the GIL."""
+def entry_points() -> tuple[Callable[[bytes], None], Callable[[int, int], None], int]:
+    """`run` and `work` of `team_loops`, which both release the GIL; and the address of its `visit`."""
 
-    def build(compiler: object) -> object:
-        from dnnops.cpu import compiler, team_loops
+    def build(compiler: Any) -> Any:
+        from dnnops.cpu import team_loops
 
-        return compiler.compile_functions([team_loops.run, team_loops.work], host())
+        return compiler.compile_functions([team_loops.run, team_loops.work, team_loops.visit], host())
 
-    run, work = loader.load("team", ["run", "work"], build)
-    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(run), ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(work)
+    run, work, visit = loader.load("team", ["run", "work", "visit"], build)
+    return (
+        ctypes.CFUNCTYPE(None, ctypes.c_char_p)(run),
+        ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(work),
+        visit,
+    )
 
 
 def grow(seats: int) -> None:

@@ -25,6 +25,7 @@ from dnnops.cpu.team import (
     IDLE,
     LOCK,
     OFFERED,
+    POOL,
     RELEASE,
     SEAT_BYTES,
     SEATS,
@@ -71,6 +72,13 @@ def _call(builder: ir.IRBuilder, function: ir.Value, *arguments: ir.Value) -> No
     )
 
 
+def _ask(builder: ir.IRBuilder, function: ir.Value) -> ir.Value:
+    """Call a C function that takes nothing and returns an int."""
+    return builder.sext(
+        builder.call(builder.inttoptr(function, ir.FunctionType(ir.IntType(32), []).as_pointer()), []), I64
+    )
+
+
 def _pause(builder: ir.IRBuilder, _: ir.Value) -> None:
     if host().is_x86:
         builder.call(
@@ -86,6 +94,7 @@ replace = _primitive(
     types.boolean, lambda b, at, old, new: b.extract_value(b.cmpxchg(_word(b, at), old, new, "seq_cst"), 1)
 )
 call = _primitive(types.void, _call)
+ask = _primitive(types.int64, _ask)
 pause = _primitive(types.void, _pause)
 
 
@@ -141,30 +150,46 @@ def work(team: int, seat: int) -> None:
             idle = 0
 
 
-def run(addresses: int) -> None:
-    """Run a program. `addresses` holds the team, the program, and then each slot's buffer."""
-    team, program = get(addresses), get(addresses + 8)
+def visit(team: int) -> None:
+    """A borrowed OpenMP thread's part in a step."""
+    seat = ask(get(get(team + POOL) + 16))
+    if seat < get(get(team + STEP) + 24):
+        serve(team, seat)
+
+
+@helper
+def lead(team: int, seats: int) -> None:
+    """Offer the step to our own workers, take part in it, and wait for those that joined."""
+    first, last = team + SEATS + SEAT_BYTES, team + SEATS + seats * SEAT_BYTES
+    for theirs in range(first, last, SEAT_BYTES):
+        put(theirs + STATE, OFFERED)
+    swap(team + BUSY, 1)  # a full fence: the offers must be visible before the flags are read
+    for theirs in range(first, last, SEAT_BYTES):
+        if get(theirs + ASLEEP) and swap(theirs + ASLEEP, 0):
+            call(get(team + RELEASE), get(theirs + LOCK))
+    serve(team, 0)
+    for theirs in range(first, last, SEAT_BYTES):
+        spins = 0
+        while get(theirs + STATE) != IDLE and not replace(theirs + STATE, OFFERED, IDLE):
+            spins += 1
+            call(get(team + YIELD)) if spins > SPINS else pause(0)
+
+
+def run(header: int) -> None:
+    """Run a program. `header` holds the team, the program, `visit`, a pool to borrow, and then each slot's buffer."""
+    team, program, pool, addresses = get(header), get(header + 8), get(header + 24), header + 32
     for step in range(program + 8, program + 8 + get(program) * STEP_BYTES, STEP_BYTES):
         seats = get(step + 24)
         if seats == 1 or seats > get(team + SIZE) or swap(team + BUSY, 1):  # a busy team leaves the caller alone
             for phase in range(get(step + 16)):
                 for task in range(seats * get(step + 32)):
-                    call(get(step), get(step + 8), addresses + 16, phase, task, 0)
+                    call(get(step), get(step + 8), addresses, phase, task, 0)
             continue
-        put(team + STEP, step), put(team + ADDRESSES, addresses + 16), put(team + DONE, 0)
-        first, last = team + SEATS + SEAT_BYTES, team + SEATS + seats * SEAT_BYTES
-        for theirs in range(team + SEATS, last, SEAT_BYTES):
-            put(theirs + CLAIMED, 0)
-        for theirs in range(first, last, SEAT_BYTES):
-            put(theirs + STATE, OFFERED)
-        swap(team + BUSY, 1)  # a full fence: the offers must be visible before the flags are read
-        for theirs in range(first, last, SEAT_BYTES):
-            if get(theirs + ASLEEP) and swap(theirs + ASLEEP, 0):
-                call(get(team + RELEASE), get(theirs + LOCK))
-        serve(team, 0)
-        for theirs in range(first, last, SEAT_BYTES):
-            spins = 0
-            while get(theirs + STATE) != IDLE and not replace(theirs + STATE, OFFERED, IDLE):
-                spins += 1
-                call(get(team + YIELD)) if spins > SPINS else pause(0)
+        put(team + STEP, step), put(team + ADDRESSES, addresses), put(team + POOL, pool), put(team + DONE, 0)
+        for seat in range(seats):
+            put(team + SEATS + seat * SEAT_BYTES + CLAIMED, 0)
+        if pool and get(pool) and ask(get(pool + 8)) >= seats:
+            call(get(pool), get(header + 16), team, 0, 0)  # all its threads, since a smaller region would end the rest
+        else:
+            lead(team, seats)
         put(team + BUSY, 0)

@@ -239,7 +239,7 @@ def _plan_scan(machine: Machine, job: WindowJob, whole: bool, vectors: int, plan
     groups = ONE if along else ceil_div(job.inner, lanes * vectors)
     counts = (job.outer, depth.out, height.out, width.out, groups)
     steps = ceil_div(width.most_taps, lanes) if along else width.most_taps
-    per_row = 2 + steps * max(1.5, vectors * job.reducer.effort * 0.7)
+    per_row = (2 if whole else 5) + steps * max(1.5, vectors * job.reducer.effort * 0.7)
     cycles = math.prod(counts) * (5 + along * 4 * job.reducer.effort + depth.most_taps * height.most_taps * per_row)
     job = job._replace(inner=ONE) if along else job
     launch_nest(

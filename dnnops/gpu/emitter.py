@@ -172,7 +172,7 @@ class ThreadEmitter(Emitter):
             return [self.each_lane("cvt.f32.f16", float32, part) for part in parts]
         return [part.to(dtype).to(dtype.compute) for part in parts]
 
-    def pack(self, values: Value, dtype: DType) -> Value:
+    def pack(self, values: Value, dtype: DType) -> Number:
         """Elements that fit one register, narrowed."""
         values = values.to(dtype.compute)
         if dtype.size >= 4:

@@ -1,4 +1,4 @@
-"""The GPU's LSTM. cuBLAS multiplies a chunk of frames by the input weights, and then the steps run in one of two ways."""
+"""The GPU's LSTM. cuBLAS multiplies a chunk of frames by the input weights, and a recurrence runs their steps."""
 
 from __future__ import annotations
 
@@ -55,7 +55,11 @@ def _plan(gpu: Gpu, whole: RecurrenceJob, recur: Callable[[Plan, Gpu, Recurrence
                     count,
                     batch,
                     hidden,
-                    *map(Strided.of, (sums, carry, job.y, *job.final)),
+                    Strided.of(sums),
+                    Strided.of(carry),
+                    Strided.of(job.y),
+                    Strided.of(job.final[0]),
+                    Strided.of(job.final[1]),
                     job.initial and (Strided.of(job.initial[0]), Strided.of(job.initial[1])),
                     job.table(plan),
                 )

@@ -255,7 +255,7 @@ class _Block:
             (sums + row * tiling.sums_pitch).store(shuffle(total, GATES))
 
     def _tensor_product(self, h: Pointer, sums: Pointer) -> None:
-        """The weights are the left operand, 8 units by 2 gates at a time. Both operands take k in the same odd order."""
+        """The weights are the left operand, 8 units by 2 gates at a time. Both operands permute k alike."""
         tiling = self.tiling
         name = "f16" if tiling.dtype is float16 else "bf16"
         opcode = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32"

@@ -140,7 +140,7 @@ def all_steps(_: Number, stages: Stages, nests: tuple[Nest, ...], barrier: GridB
 def _products(
     nest: Nest, barrier: GridBarrier, chunk: Chunk, left: Strided, weights: PerDirection, columns: Number, depth: Number
 ) -> Iterator[tuple[tuple[Number, ...], Value]]:
-    """Loop over this thread's elements of left @ weights.T: each one's direction, sequence and column, and its value."""
+    """Loop over this thread's elements of left @ weights.T: their direction, sequence and column; and its value."""
     lane, warps = thread_index() % WARP, BLOCK // WARP
     for task in loop(block_index() * warps + thread_index() // WARP, nest.total, barrier.blocks * warps):
         direction, band, group = unravel(task, nest.divisors)
@@ -153,9 +153,9 @@ def _products(
             factors, others = ([(start + k).load() for start in side] for side in (rows, right))
             pairs = [(factor, other) for factor in factors for other in others]
             sums.set([fma(*pair, total) for pair, total in zip(pairs, sums.get(), strict=True)])
-        mine = functools.reduce(
-            lambda kept, pair: where(lane == pair[0], pair[1], kept), enumerate(map(warp_sum, sums.get())), 0
-        )
+        mine, *rest = map(warp_sum, sums.get())
+        for place, total in enumerate(rest, 1):
+            mine = where(lane == place, total, mine)
         sequence, column = band * TILE + lane // TILE, group * TILE + lane % TILE
         with when((lane < TILE**2) & (sequence < chunk.batch) & (column < columns)):
             yield (direction, sequence, column), mine

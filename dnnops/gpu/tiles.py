@@ -50,7 +50,8 @@ class RowTile(ThreadTile):
         lanes, width = self.tiling.lanes, self.job.axes[2]
         origin = left + width.before
         vectors = {offset: [offset - width.before + lane * width.stride for lane in range(lanes)] for offset in offsets}
-        needed, cells = sorted({cell for vector in vectors.values() for cell in vector}), {}
+        needed = sorted({cell for vector in vectors.values() for cell in vector})
+        cells: dict[int, Value] = {}
         for chunk in sorted({cell // lanes for cell in needed}):
             mine = [cell for cell in needed if cell // lanes == chunk]
             size = next(size for size in (1 << n for n in range(lanes)) if mine[0] // size == mine[-1] // size)

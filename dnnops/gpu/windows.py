@@ -71,13 +71,9 @@ def _tilings(job: WindowJob) -> Iterator[tuple[str, WindowJob, Tiling]]:
 
 
 def _require_vectors(plan: Plan, job: WindowJob, lanes: int, *lengths: int) -> None:
-    tensors = [
-        job.x,
-        job.y,
-        job.indices,
-        *job.epilogue.operands,
-        *(job.filters[job.filters.by_channel : 2] if job.filters and job.inner > 1 else ()),
-    ]
+    tensors = [job.x, job.y, job.indices, *job.epilogue.operands]
+    if job.filters and job.inner > 1:
+        tensors += [job.filters.bias, None if job.filters.by_channel else job.filters.weight]
     aligned = all(tensor.is_aligned(lanes) for tensor in tensors if tensor)
     plan.require_size(
         aligned and not any(length % lanes for length in lengths), f"the data is not in aligned runs of {lanes}"
@@ -94,13 +90,10 @@ def _plan_tiles(gpu: Gpu, job: WindowJob, tiling: Tiling, plan: Plan) -> None:
         loads *= (width.stride + 2) / width.kernel
     else:
         _require_vectors(plan, job, tiling.lanes, job.inner)
-    if job.filters:
-        job = job._replace(
-            filters=job.filters._replace(
-                groups=Divisor.of(job.filters.groups), multiplier=Divisor.of(job.filters.multiplier)
-            )
-        )
-        loads += depth.kernel * height.kernel * width.kernel * (4 * tiling.lanes if job.filters.by_channel else 1)
+    if filters := job.filters:
+        divisors = {"groups": Divisor.of(filters.groups), "multiplier": Divisor.of(filters.multiplier)}
+        job = job._replace(filters=filters._replace(**divisors))
+        loads += job.most_taps * (4 * tiling.lanes if filters.by_channel else 1)
     bands = ONE if type(height.out) is Fixed else ceil_div(height.out, tiling.rows)
     vectors = ONE if type(job.inner) is Fixed else ceil_div(job.inner, tiling.lanes)
     counts = (job.outer, depth.out, bands, ceil_div(width.out, tiling.width), vectors)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dnnops.blocked import Blocked
+from dnnops.interop import openmp  # noqa: F401 (it must be imported before any fork)
 from dnnops.interop.library import Library
 from dnnops.interop.numpy_arrays import ArrayLikes, NumpyArrays
 from dnnops.planner.weights import Snapshot

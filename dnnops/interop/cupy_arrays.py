@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -16,9 +16,9 @@ from dnnops.planner.tensor import ALIGNMENT, Tensor
 
 
 class CupyArrays(Library):
-    address = staticmethod(attrgetter("data.ptr"))
+    address: Any = attrgetter("data.ptr")
 
-    def signature(self, array: cupy.ndarray) -> Hashable:
+    def signature(self, array: cupy.ndarray) -> Any:
         memory = array.data
         return array.dtype, array.shape, array.strides, memory.device_id, memory.ptr % ALIGNMENT
 

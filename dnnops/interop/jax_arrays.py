@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from dnnops.planner.tensor import Tensor
 class JaxArrays(Library):
     has_strides = False
 
-    def signature(self, array: Any) -> Hashable:
+    def signature(self, array: Any) -> Any:
         place = TRACED if isinstance(array, jax.core.Tracer) else array.sharding
         return array.dtype, array.shape, place, self.result_type(dtypes.int64)
 

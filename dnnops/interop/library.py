@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +36,7 @@ class Library(ABC):
     staged_call: Callable[..., Any] | None = None  # for a library that keeps its buffers to itself
 
     @abstractmethod
-    def signature(self, array: Any) -> Hashable:
+    def signature(self, array: Any) -> Any:
         """Equal for two arrays only if `clean`, `describe` and `device` treat them alike."""
 
     @abstractmethod
@@ -61,7 +61,7 @@ class Library(ABC):
         return self.address
 
     def stream(self, device: Device) -> Callable[[], int]:
-        """A function that returns the caller's current stream."""
+        """A function that returns the caller's current stream. On the host that is an `openmp.thread_pool`, or 0."""
         return int
 
     def wait(self, result: Any) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -40,7 +40,7 @@ def ordered_allocator(empty: Callable[..., Any], dtype: Any, shape: Sequence[int
 
 
 class NumpyArrays(Library):
-    signature = staticmethod(attrgetter("dtype", "shape", "strides"))
+    signature: Any = attrgetter("dtype", "shape", "strides")
     address = staticmethod(data_address)
 
     def describe(self, array: np.ndarray) -> Tensor:
@@ -77,7 +77,7 @@ class NumpyArrays(Library):
 class ArrayLikes(NumpyArrays):
     """Lists, scalars, masked arrays and objects with `__array__`. None of them reaches a kernel as it is."""
 
-    def signature(self, array: Any) -> Hashable:  # type: ignore[override]
+    def signature(self, array: Any) -> Any:
         return type(array)
 
     def clean(self, array: Any, name: str) -> np.ndarray:

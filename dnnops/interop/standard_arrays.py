@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ class StandardArrays(Library):
         self.xp = array_namespace(example)
         self.export = getattr(self.xp, "from_dlpack", None)
 
-    def signature(self, array: Any) -> Hashable:
+    def signature(self, array: Any) -> Any:
         return type(array), self.device(array), self.describe(array)
 
     def describe(self, array: Any) -> Tensor:

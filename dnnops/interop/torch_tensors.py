@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from dnnops.interop import openmp
 from dnnops.interop.host_memory import LEAST_RECYCLED_BYTES, recycled_bytes
 from dnnops.interop.library import HOST, Device, Library
 from dnnops.planner import dtypes
@@ -21,7 +22,7 @@ from dnnops.planner.tensor import ALIGNMENT, Tensor
 class TorchTensors(Library):
     address = staticmethod(torch.Tensor.data_ptr)
 
-    def signature(self, array: torch.Tensor) -> Hashable:
+    def signature(self, array: torch.Tensor) -> Any:
         flags = array.is_neg(), array.requires_grad and torch.is_grad_enabled()
         if array.is_cuda:  # a torch.device is slow to make and to hash
             return array.dtype, array.shape, array.stride(), flags, array.get_device(), array.data_ptr() % ALIGNMENT
@@ -60,8 +61,10 @@ class TorchTensors(Library):
         return functools.partial(torch.empty_strided, shape, strides, dtype=kind, device=torch.device(str(device)))
 
     def stream(self, device: Device) -> Callable[[], int]:
+        if device == HOST:
+            return (openmp.thread_pool(torch._C.__file__) if torch.backends.openmp.is_available() else 0).__int__
         # Triton launches through this function too. The public one builds a Python object, at ten times the cost.
-        return int if device == HOST else functools.partial(torch._C._cuda_getCurrentRawStream, device.number)
+        return functools.partial(torch._C._cuda_getCurrentRawStream, device.number)
 
     def begin_write(self, array: torch.Tensor, name: str) -> None:
         torch.autograd.graph.increment_version(array)
@@ -76,7 +79,7 @@ class TorchTensors(Library):
 class WrapperTensors(TorchTensors):
     """Subclasses that intercept PyTorch's kernels, such as fake and distributed tensors, own no memory."""
 
-    def signature(self, array: torch.Tensor) -> Hashable:
+    def signature(self, array: torch.Tensor) -> Any:
         return type(array), array.dtype, array.shape, array.device, array.requires_grad and torch.is_grad_enabled()
 
     def device(self, array: torch.Tensor) -> Device:

@@ -1,4 +1,4 @@
-"""The disk cache. Everything in it is disposable: any failure to read is a miss, and any failure to write is ignored."""
+"""The disk cache. It is disposable: any failure to read is a miss, and any failure to write is ignored."""
 
 from __future__ import annotations
 

@@ -238,9 +238,9 @@ class Lstm(Problem):
             for side, group in _alike(layer):
                 h, c, *start = (state.narrow(0, done + side, len(group)) for state in (*final, *initial))
                 slots, part = tuple(direction.slot for direction in group), by_side.narrow(2, side, len(group))
-                state = (start[0], start[1]) if start else None
+                begun = (start[0], start[1]) if start else None
                 with plan.scope():
-                    plan.solve(RecurrenceJob(group[0].cell, slots, group[0].backward, x, part, state, (h, c), lengths))
+                    plan.solve(RecurrenceJob(group[0].cell, slots, group[0].backward, x, part, begun, (h, c), lengths))
             x, done = y, done + len(layer)
 
     def reference(self, xp: Any, *arrays: Any) -> tuple[Any, ...]:
@@ -249,7 +249,8 @@ class Lstm(Problem):
             ordered = xp.permute_dims(array, tuple(axis for axis in axes if axis is not None))
             return references.cast(xp, xp.reshape(ordered, shape), self.x.dtype.compute)
 
-        x, finals = canonical(arrays[0], self.axes), []
+        x = canonical(arrays[0], self.axes)
+        finals: list[tuple[Any, Any]] = []
         constant = functools.partial(_constant, xp, arrays[0], x.dtype)
         initial = [
             canonical(constant(np.zeros(shape.shape)) if array is None else array, self.state_axes)
@@ -259,9 +260,8 @@ class Lstm(Problem):
         for layer in self.layers:
             sides = []
             for direction in layer:
-                weights = CellWeights(
-                    *(part if part is None else constant(part) for part in arrays[direction.slot].arrays)
-                )
+                stored = arrays[direction.slot].arrays
+                weights = CellWeights._make(part if part is None else constant(part) for part in stored)
                 h, c = (state[len(finals), ...] for state in initial)
                 y, h, c = _reference_direction(xp, direction, weights, x, h, c, xp.reshape(lengths, (-1, 1)))
                 sides.append(xp.flip(y, axis=0) if direction.spec.flips_output else y)

@@ -87,7 +87,9 @@ def make_cell(
     given = {name: read(array, name, (scales or {}).get(name)) for name, array in arrays.items() if array is not None}
     for name in ("w_ih", "w_hh", *{"projection"} & set(given)):
         if name not in given or given[name].ndim != 2 or not given[name].size:
-            raise ValueError(f"{name} must be a matrix that is not empty, got {np.shape(given.get(name))}")
+            raise ValueError(
+                f"{name} must be a matrix that is not empty, got {given[name].shape if name in given else None}"
+            )
     w_ih, w_hh, projection = given["w_ih"], given["w_hh"], given.get("projection")
     outputs, hidden = (w_hh.shape[1],) * 2 if projection is None else projection.shape
     if w_hh.shape not in ((4 * hidden, outputs), (3 * hidden, outputs)):
@@ -122,7 +124,9 @@ def make_cell(
         outputs,
         activations,
         (clip(gate_clip, "gate_clip"), clip(cell_clip, "cell_clip"), clip(proj_clip, "proj_clip")),
-        *(name in given for name in ("peephole", "layer_norm", "projection")),
+        "peephole" in given,
+        "layer_norm" in given,
+        "projection" in given,
         checks.flag(reverse, "reverse"),
         flips_output,
     )

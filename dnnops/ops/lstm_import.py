@@ -37,8 +37,8 @@ def from_torch(read: Reader, source: Any, batch_first: bool | None) -> Stack:
         if len(parts.get("weight_hh", ())) != 4 * hidden:
             raise ValueError("source must be an LSTM, with four gates: a GRU or a plain RNN cannot be imported")
         biases = [parts[name].astype(np.float64) for name in ("bias_ih", "bias_hh") if name in parts]
-        arrays = {"w_ih": parts.get("weight_ih"), "w_hh": parts.get("weight_hh"), "projection": parts.get("weight_hr")}
-        return make_cell(read, bias=sum(biases) if biases else None, **arrays)
+        w_ih, w_hh, projection = (parts.get(f"weight_{name}") for name in ("ih", "hh", "hr"))
+        return make_cell(read, w_ih=w_ih, w_hh=w_hh, projection=projection, bias=sum(biases) if biases else None)
 
     return Stack(tuple(cell(cells[key]) for key in sorted(cells)), (directions,) * layers, bool(batch_first))
 
@@ -221,7 +221,9 @@ def _onnx_node(
             w_hh=gates(r[side]),
             bias=gates(bias[side].reshape(2, -1).sum(0)),
             peephole=None if P is None else gates(peephole[side], "iof"),
-            **dict(zip(("gate_activation", "activation", "output_activation"), functions[3 * side :], strict=False)),
+            gate_activation=functions[3 * side],
+            activation=functions[3 * side + 1],
+            output_activation=functions[3 * side + 2],
             gate_clip=clip,
             reverse=direction == "reverse",
         )
@@ -274,7 +276,7 @@ def from_armnn(
     if missing or extra:
         raise ValueError(f"weights do not fit the descriptor: missing {sorted(missing)}, unexpected {sorted(extra)}")
     stacked = {key: read([given[name] for name in group], ", ".join(group)) for key, group in wanted.items() if group}
-    arrays = {key: array.reshape(-1, *array.shape[2:]) for key, array in stacked.items()}
+    arrays: dict[str, Any] = {key: array.reshape(-1, *array.shape[2:]) for key, array in stacked.items()}
     cell = make_cell(
         read, activation=activation, cell_clip=cell_clip, proj_clip=proj_clip if projection else 0, **arrays
     )

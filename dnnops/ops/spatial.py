@@ -42,7 +42,8 @@ class Format:
         spatial = [place for place, letter in enumerate(letters) if letter in SPATIAL_LETTERS]
         if len(set(letters) & set("NC" + SPATIAL_LETTERS)) != len(letters) or not least_spatial <= len(spatial) <= 3:
             raise ValueError(
-                f"data_format must name each axis once, with N, C and {least_spatial} to 3 of D, H, W and L; got {text!r}"
+                f"data_format must name each axis once, with N, C and {least_spatial} to 3 of D, H, W and L; "
+                f"got {text!r}"
             )
         if len(letters) != x.rank:
             raise ValueError(f"data_format {text!r} names {len(letters)} axes, but x is {x}")

@@ -26,7 +26,7 @@ class Problem(ABC):
 
     @abstractmethod
     def reference(self, xp: Any, *arrays: Any) -> tuple[Any, ...]:
-        """The results, computed with the array API alone. It is the specification, and serves devices with no kernel."""
+        """The results, in the array API alone. It is the specification, and serves devices with no kernel."""
 
 
 @dataclass(frozen=True, eq=False)
