@@ -22,13 +22,14 @@ from dnnops.kernels.language import (
     where,
 )
 from dnnops.kernels.signature import Strided
-from dnnops.planner.layout import ceil_div
-from dnnops.planner.maps import MapJob
+from dnnops.planner.layout import ceil_div, round_up
+from dnnops.planner.maps import Copy, MapJob
 from dnnops.planner.plan import Candidates, Decline, Fixed, Plan
 from dnnops.planner.tensor import Tensor
 
 RUN = 4096  # elements of a row in one unit of work
 STREAMING_BYTES = 48 << 20  # a larger job leaves nothing useful in the caches
+JOINED_RUN = 1024
 TILE_RUN = 256  # the same, for tiles, whose rows all stay in the cache together
 
 
@@ -53,6 +54,7 @@ class Rows(NamedTuple):
 def candidates(machine: Machine, job: MapJob) -> Candidates:
     yield "map rows", functools.partial(_plan, machine, job, False)
     yield "map several short rows a vector", functools.partial(_plan, machine, job, True)
+    yield "map rows joined end to end", functools.partial(_plan_joined, machine, job)
     yield "map transposed tiles", functools.partial(_plan_tiles, machine, job)
 
 
@@ -74,11 +76,45 @@ def _plan(machine: Machine, job: MapJob, short: bool, plan: Plan) -> None:
     operands = tuple(map(operand, tensors))
     pixels = lanes // channels
     per_vector = 1 + sum(2 * lanes if operand.access == "strided" else 0.5 for operand in operands)
-    cycles = math.prod(outer) * (8 + ceil_div(length, pixels) * per_vector)
+    cycles = math.prod(outer) * (12 + ceil_div(length, pixels) * per_vector)
     together = ceil_div(RUN, length * channels)
     counts = (*outer[:-1], ceil_div(outer[-1], together), ceil_div(length, RUN))
     rows = Rows(outer[-1], together, length, channels, Fixed(lanes), int(job.traffic > STREAMING_BYTES))
     launch_nest(plan, machine, map_rows, counts, job.formula, operands, rows, cycles=cycles, traffic=job.traffic)
+
+
+def _plan_joined(machine: Machine, job: MapJob, plan: Plan) -> None:
+    """Short rows cost more to begin than to compute. They make one long row, once each row's weights are repeated."""
+    (*outer, count, length), inputs = job.output.shape, list(job.inputs)
+    shared = [place for place, tensor in enumerate(inputs) if tensor.strides[-2:] == (0, 1)]
+    dense = [tensor for place, tensor in enumerate([*inputs, job.output]) if place not in shared]
+    if not shared or any(tensor.strides[-2:] != (length, 1) for tensor in dense):
+        raise Decline("it needs dense rows that share a row of weights")
+    lanes = machine.target.lanes(job.output.dtype)
+    together = min(round_up(ceil_div(JOINED_RUN, length), lanes // math.gcd(lanes, length)), count)
+    with plan.scope():
+        for place in shared:
+            source = inputs[place]
+            shape = [
+                *(size if stride else 1 for size, stride in zip(outer, source.strides, strict=False)),
+                together,
+                length,
+            ]
+            repeated = plan.scratch(source.dtype, shape)
+            plan.require_size(8 * repeated.size <= job.output.size and repeated.nbytes < 1 << 20, "there are few rows")
+            _plan(machine, MapJob(Copy(), repeated, (source.view(shape, source.strides),)), False, plan)
+            inputs[place] = repeated.broadcast([*outer, together, length])
+        for first, groups, rows in (0, count // together, together), (count - count % together, 1, count % together):
+            output, *sources = (
+                tensor.view(
+                    [*outer, groups, rows * length],
+                    [*tensor.strides[:-2], 0 if place in shared else together * length, 1],
+                    0 if place in shared else first * length,
+                )
+                for place, tensor in enumerate([job.output, *inputs], -1)
+            )
+            if rows:
+                _plan(machine, MapJob(job.formula, output, tuple(sources)), False, plan)
 
 
 def map_rows(task: Task, nest: Nest, formula: Any, operands: tuple[Operand, ...], rows: Rows) -> None:

@@ -45,9 +45,11 @@ class Roll(NamedTuple):
     phases: int
 
     @classmethod
-    def of(cls, height: Axis, unrolled: bool) -> Roll:
-        shared = math.gcd(height.stride, height.dilation)
-        return cls(height.kernel, height.stride // shared, height.dilation // shared) if unrolled else cls(1, 1, 1)
+    def of(cls, height: Axis, tiling: Tiling) -> Roll:
+        taps, shared = height.kernel if tiling.unroll_height else 1, math.gcd(height.stride, height.dilation)
+        if tiling.rolls and tiling.unroll_height:
+            return cls(taps, height.stride // shared, height.dilation // shared)
+        return cls(taps, taps, 1)
 
     @property
     def open_rows(self) -> int:
@@ -75,9 +77,9 @@ class Strip(Tile):
     def run(self, y: Number, rows: Number, inputs: Lookahead, outputs: Lookahead) -> None:
         """Compute and store `rows` output rows, from `y` on."""
         job, tiling, (depth, height, width) = self.job, self.tiling, self.job.axes
-        roll, resident = Roll.of(height, tiling.unroll_height), None
+        roll, resident = Roll.of(height, tiling), None
         is_static = tiling.unroll_height and tiling.unroll_width and not isinstance(depth.kernel, Value)
-        is_static = is_static and height is not UNIT
+        is_static = is_static and tiling.rolls
         if job.filters and is_static and height.kernel * width.kernel <= MOST_RESIDENT_TAPS:
             resident = self.weights((0, 0, 0))
             for row in range(height.kernel):

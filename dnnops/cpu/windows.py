@@ -104,18 +104,25 @@ def _tiling(target: Target, job: WindowJob, pixels: int) -> Tiling:
         most = 4 - min(width.stride, 2) if taps and is_light and depth is UNIT else 4
     else:
         most = 4 if width.kernel == 1 or not is_light else 2 if taps and depth is not UNIT else 1
-    each = Roll.of(height, unroll_height).open_rows * (1 + bool(job.indices)) + 1
-    columns = max(min((target.registers - 3 - taps * is_light) // each, most), 1)
-    lanes = max(target.lanes(job.accumulator), pixels)
-    return Tiling(1, columns, lanes, pixels, unroll_height, width.kernel <= (64 if height.kernel == 1 else 16))
+    # Channel vectors whose windows barely overlap go a row at a time instead, which reads memory in order.
+    rolls = height is not UNIT and (pixels > 1 or width is UNIT or height.stride < max(height.kernel - 1, 2))
+    if not rolls and height is not UNIT:
+        most = 4 if height.kernel > height.stride and not job.indices else 2
+    lanes, unroll_width = max(target.lanes(job.accumulator), pixels), width.kernel <= (64 if height.kernel == 1 else 16)
+    tiling = Tiling(1, 1, lanes, pixels, unroll_height, unroll_width, rolls)
+    each = Roll.of(height, tiling).open_rows * (1 + bool(job.indices)) + 1
+    return tiling._replace(columns=max(min((target.registers - 3 - taps * is_light * rolls) // each, most), 1))
 
 
 def _walk(machine: Machine, job: WindowJob, tiling: Tiling, roll: Roll) -> Walk:
     (depth, height, width), size = job.axes, job.x.dtype.size
-    is_long = width.size * job.inner * size >= LONG_ROW_BYTES or height is UNIT
+    is_long = width.size * job.inner * size >= LONG_ROW_BYTES or not tiling.rolls
     rows = LONG_ROWS // len(roll.new_taps) if is_long else BAND_BYTES // (width.size * job.inner * size * height.stride)
     rows = max(rows, 4 * (roll.open_rows - 1), 1) * roll.phases  # each band reads its neighbour's last rows again
-    bands, runs = max(height.out // rows, 1), ceil_div(width.size * job.inner * size, RUN_BYTES)
+    bands, runs = (
+        max(height.out // rows, 1) if tiling.rolls else height.out,
+        ceil_div(width.size * job.inner * size, RUN_BYTES),
+    )
     # Few planes are cut further, so that every core has a few units: across if the rows are long, else down.
     wanted = ceil_div(UNITS_PER_CORE * machine.cores, job.outer * depth.out)
     if is_long:
@@ -129,13 +136,12 @@ def _walk(machine: Machine, job: WindowJob, tiling: Tiling, roll: Roll) -> Walk:
         if job.traffic < CACHED_BYTES:
             return Stream(0, 0, 0, 0)
         if is_long:  # further along the same row
-            return Stream(
-                max(AHEAD_BYTES // size, tiling.width * stride * job.inner), across, pitch // reads, pitch // reads
-            )
+            down = columns * job.inner * (height.dilation if reads > 1 else row_stride * roll.phases)
+            return Stream(max(AHEAD_BYTES // size, tiling.width * stride * job.inner), across, down, down)
         return Stream(rows * pitch, across * (rows + lead) * reads, across, across * tiling.columns)  # the next band
 
     return Walk(
-        ONE if type(height.out) is Fixed else rows,
+        rows if tiling.rolls else ONE,
         round_up(ceil_div(width.out, runs), tiling.width),
         stream(width.size, height.stride, width.stride, len(roll.new_taps), roll.open_rows - 1),
         stream(width.out, 1, 1, 1, 0),
@@ -162,7 +168,7 @@ def _plan_strips(machine: Machine, job: WindowJob, pixels: int, plan: Plan) -> N
         raise Decline("gathering the weights for each strip costs more than packing them once")
     tiling = _tiling(machine.target, job, pixels)
     job = tiling.specialise(job)
-    (depth, height, width), roll = job.axes, Roll.of(job.axes[1], tiling.unroll_height)
+    (depth, height, width), roll = job.axes, Roll.of(job.axes[1], tiling)
     walk = _walk(machine, job, tiling, roll)
     groups = job.filters.groups if job.filters else ONE
     bands = ONE if type(height.out) is Fixed else ceil_div(height.out, walk.rows)
@@ -228,7 +234,7 @@ def window_strips(task: Task, nest: Nest, job: WindowJob, wide: Tiling, walk: Wa
                 place = x // tiling.pixels * vectors + vector * tiling.columns
                 inputs = walk.inputs.at(strip.row_start(depth.start(z), height.start(y)), place, tiling)
                 outputs = walk.outputs.at(job.y + strip.row_offset(y), place, tiling)
-                strip.run(y, minimum(walk.rows, height.out - y), inputs, outputs)
+                strip.run(y, minimum(walk.rows, height.out - y) if wide.rolls else 1, inputs, outputs)
 
 
 def _plan_scan(machine: Machine, job: WindowJob, whole: bool, vectors: int, plan: Plan) -> None:

@@ -134,9 +134,12 @@ def _plan_scan(gpu: Gpu, job: WindowJob, whole: bool, lanes: int, plan: Plan) ->
     def cost(members: int) -> float:
         turns, side = rows * ceil_div(steps, members), max(BLOCK // members if not along else 1, 1)
         contiguous = lanes * job.x.dtype.size * (members if along else min(side, vectors))
-        spread = 1 if not along or whole else min(width.most_taps, 4) / 4
         instructions = 60 + 12 * rows + turns * (4 + lanes * job.reducer.effort) + 20 * (members.bit_length() - 1)
-        traffic = job.traffic * (1 + 1 / (lanes * job.x.dtype.size)) * max(64 / contiguous * spread, 1) ** 0.5
+        traffic = (
+            job.traffic
+            * (1 + 1 / (lanes * job.x.dtype.size))
+            * (max(64 / contiguous, 1) if whole or not along else 1) ** 0.5
+        )
         return estimate(gpu, results * members, instructions, traffic, rows + turns / 4)
 
     members = min((1 << n for n in range(BLOCK.bit_length())), key=cost)

@@ -39,6 +39,7 @@ class Tiling(NamedTuple):
     pixels: int = 1
     unroll_height: bool = True
     unroll_width: bool = True
+    rolls: bool = False  # on the CPU: it moves down many rows, and keeps their overlap in registers
 
     @property
     def width(self) -> int:
@@ -181,7 +182,8 @@ class Tile:
             corner, tap = (first[0] * height.kernel + first[1]) * width.kernel + first[2], row * width.kernel + column
             if job.filters.by_channel:
                 return self._per_channel(job.filters.weight + corner + tap, taps)
-            return self._per_channel(job.filters.weight + (self.group * taps + corner) * job.inner + tap * job.inner)
+            pitch = job.inner + job.filters.gap
+            return self._per_channel(job.filters.weight + (self.group * taps + corner) * pitch + tap * pitch)
 
         return weight
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from dnnops.kernels import functions
 from dnnops.kernels.formulas import Activation
-from dnnops.kernels.geometry import UNIT, Axis
+from dnnops.kernels.geometry import UNIT, ZERO, Axis
 from dnnops.kernels.language import Number, typed
 from dnnops.kernels.reducers import State, Sum
 from dnnops.planner.dtypes import DType
@@ -33,6 +33,7 @@ class Filters(NamedTuple):
     groups: Number
     multiplier: Number  # output `outer` reads input `outer // multiplier`
     by_channel: bool = False  # the weights are [inner, taps] instead, as callers store them
+    gap: Number = ZERO  # unused elements after each tap's weights
 
 
 class WindowJob(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 
 from dnnops.dispatch import call
 from dnnops.kernels.formulas import Activation, Prelu, ScaleShift
-from dnnops.kernels.geometry import ONE, Axis
+from dnnops.kernels.geometry import ONE, ZERO, Axis
 from dnnops.kernels.reducers import Convolution
 from dnnops.kernels.window import Epilogue, Filters
 from dnnops.ops import checks, references, windows
@@ -214,12 +214,20 @@ class DepthwiseConv(Problem):
         job = windows.fold(layout, x, y, dict(enumerate(self.axes, 2)), Convolution())
         counts = job.outer // x.shape[0] * multiplier, ONE if multiplier == 1 else multiplier
 
+        is_last = layout == Layout.channels_last(x.rank) and job.inner > 1
+        # At a pitch like this, all of a channel's taps would fall into the same few cache sets.
+        gap = 32 if is_last and job.inner % 128 == 0 and job.most_taps > 9 else ZERO
+
         def solve(by_channel: bool, trial: Plan) -> None:
-            packed = maps.converted(trial, weight, Layout.plain(x.rank) if by_channel else layout, x.dtype)
-            filters = Filters(packed, bias, *counts, by_channel)
+            if gap and not by_channel:
+                packed = trial.scratch(x.dtype, (1, job.inner + gap, *weight.shape[2:]), layout).narrow(1, 0, job.inner)
+                maps.copy(trial, packed, weight)
+            else:
+                packed = maps.converted(trial, weight, Layout.plain(x.rank) if by_channel else layout, x.dtype)
+            filters = Filters(packed, bias, *counts, by_channel, ZERO if by_channel else gap)
             trial.solve(job._replace(outer=job.outer * multiplier, filters=filters, epilogue=Epilogue(self.activation)))
 
-        if layout == Layout.channels_last(x.rank) and job.inner > 1:
+        if is_last:
             ways = {"pack the weights": False, "read the weights as they are": True}
             plan.choose(((name, functools.partial(solve, way)) for name, way in ways.items()), standby=True)
         else:
