@@ -3,11 +3,17 @@
 from dnnops.blocked import Blocked
 from dnnops.inspection import explain
 from dnnops.ops.depthwise import depthwise, depthwise_conv
+from dnnops.ops.elementwise import binary, eltwise, prelu, sum
 from dnnops.ops.lrn import lrn
 from dnnops.ops.lstm import lstm, lstm_step
 from dnnops.ops.lstm_weights import LSTMWeights
+from dnnops.ops.movement import concat, gen_index, shuffle
+from dnnops.ops.norms import batch_norm, group_norm, layer_norm, rms_norm
 from dnnops.ops.pool import adaptive_pool, global_pool, pool
+from dnnops.ops.quantize import dequantize, quantize
+from dnnops.ops.reduce import log_softmax, reduce, softmax
 from dnnops.ops.reorder import reorder
+from dnnops.ops.resize import resize
 from dnnops.planner.plan import Plan
 from dnnops.settings import get_num_threads, get_tuning, set_num_threads, set_tuning
 
@@ -17,17 +23,34 @@ __all__ = [
     "LSTMWeights",
     "Plan",
     "adaptive_pool",
+    "batch_norm",
+    "binary",
+    "concat",
     "depthwise",
     "depthwise_conv",
+    "dequantize",
+    "eltwise",
     "explain",
+    "gen_index",
     "get_num_threads",
     "get_tuning",
     "global_pool",
+    "group_norm",
+    "layer_norm",
+    "log_softmax",
     "lrn",
     "lstm",
     "lstm_step",
     "pool",
+    "prelu",
+    "quantize",
+    "reduce",
     "reorder",
+    "resize",
+    "rms_norm",
     "set_num_threads",
     "set_tuning",
+    "shuffle",
+    "softmax",
+    "sum",
 ]

@@ -15,9 +15,10 @@ from dnnops.interop.host_memory import data_address, thread_scratch
 from dnnops.interop.library import HOST, TRACED
 from dnnops.planner import dtypes
 from dnnops.planner.layout import Layout
-from dnnops.planner.plan import SCRATCH_ALIGNMENT, Plan
+from dnnops.planner.plan import OWN, SCRATCH_ALIGNMENT, Plan
 from dnnops.planner.problem import Operator, make_plan
 from dnnops.planner.tensor import Tensor
+from dnnops.planner.weights import Snapshot
 
 Arrays = tuple[Any, ...]
 Run = Callable[[Arrays], Any]
@@ -86,9 +87,9 @@ class Call:
             return self._reference
         plan = self.plan(preferred)
         plan.backend.precompile(plan)
-        if self.library.staged_call:
-            return self._staged(plan)
-        return self._guarded(plan) if self.out else self._direct(plan)
+        run = (self._staged if self.library.staged_call else self._guarded if self.out else self._direct)(plan)
+        run.held_bytes = plan.constant_bytes  # type: ignore[attr-defined]
+        return run
 
     def _is_blocked(self, output: Tensor) -> bool:
         return bool(output.blocks) or not (self.library.has_strides or output.has_layout(Layout.plain(output.rank)))
@@ -106,7 +107,7 @@ class Call:
         """Allocate with the caller's library, and pass the kernels its addresses and stream.
 
         A small call spends most of its time here, so the function is written out for this plan, with no loops.
-        Only position numbers go into its text.
+        Only our own numbers go into its text.
         """
         fresh, library = self.outputs[bool(self.out) :], self.library
         scratch, on_host = Tensor.dense(dtypes.uint8, [plan.scratch_bytes + SCRATCH_ALIGNMENT]), self.device == HOST
@@ -128,8 +129,12 @@ class Call:
         ]
         addresses += [f"address({result})" for result in results]
         addresses.append(f"-(-scratch_address(scratch) & -{SCRATCH_ALIGNMENT})" if plan.scratch_bytes else "0")
+        names["tables"] = tables = Snapshot(None, None)
         addresses += [
-            f"arrays[{slot}].address(backend, packing{place})" for place, (slot, _) in enumerate(plan.packings)
+            str(tables.address(plan.backend, packing))
+            if slot == OWN
+            else f"arrays[{slot}].address(backend, packing{place})"
+            for place, (slot, packing) in enumerate(plan.packings)
         ]
         lines = [f"{result} = allocate{place}()" for place, result in enumerate(results)]
         lines += ["scratch = workspace()"] * bool(plan.scratch_bytes)
@@ -154,8 +159,14 @@ class Call:
         assert self.out
         begin_write, (low, high) = self.out.library.begin_write, self.out.tensor.span
         out_address = self._address_getter(self.out_slot)
+        same = self.problem.in_place and self.out.tensor
         inputs = [
-            (slot, self._address_getter(slot), *argument.tensor.span)
+            (
+                slot,
+                self._address_getter(slot),
+                *argument.tensor.span,
+                replace(argument.tensor, slot=self.out_slot) == same,
+            )
             for slot, argument in self.arguments.items()
             if slot != self.out_slot
         ]
@@ -165,8 +176,9 @@ class Call:
         def run(arrays: Arrays) -> Any:
             begin_write(storage(arrays[-1]), "out")
             target = out_address(arrays[-1])
-            for slot, address, first, last in inputs:
-                if low - last < address(arrays[slot]) - target < high - first:
+            for slot, address, first, last, may_coincide in inputs:
+                distance = address(arrays[slot]) - target
+                if low - last < distance < high - first and (distance or not may_coincide):
                     return aliased()(arrays)
             return usual(arrays)
 
@@ -177,7 +189,9 @@ class Call:
         results = [(y.dtype, y.layout.storage_shape(y.shape) if self._is_blocked(y) else y.shape) for y in self.outputs]
         results.append((dtypes.uint8, (plan.scratch_bytes + SCRATCH_ALIGNMENT,)))
 
-        def execute(addresses: list[int], stream: int, *packed: int) -> None:
+        tables = Snapshot(None, None)
+
+        def execute(addresses: list[int], stream: int, *packed: int, keep_alive: object = tables) -> None:
             launch([*addresses[:-1], -(-addresses[-1] & -SCRATCH_ALIGNMENT), *packed], stream)
 
         def stage(packed: tuple[int, ...]) -> Callable[..., Sequence[Any]]:
@@ -187,9 +201,11 @@ class Call:
         stage = functools.lru_cache(maxsize=8)(stage)
 
         def run(arrays: Arrays) -> Any:
-            packed = tuple(arrays[slot].address(plan.backend, packing) for slot, packing in plan.packings)
+            packed = tuple(
+                (tables if slot == OWN else arrays[slot]).address(plan.backend, way) for slot, way in plan.packings
+            )
             buffers = stage(packed)(*(storage(array) if is_array(array) else None for array in arrays))
-            if packed:
+            if any(slot != OWN for slot, _ in plan.packings):
                 buffers[-1].block_until_ready()  # nothing else keeps the packed weights alive until they are read
             outputs = finish(buffers[:count])
             return outputs[0] if count == 1 else tuple(outputs)

@@ -79,6 +79,11 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: TF.gelu(x, approximate="tanh"),
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    **{name: getattr(torch, name) for name in ("abs", "exp", "log", "sqrt", "square", "round")},
+    "linear": lambda x, slope=1, offset=0: x * slope + offset,
+    "pow": lambda x, factor=1, power=1: factor * x**power,
+    "soft_relu": lambda x, slope=1: torch.logaddexp(x * slope, torch.tensor(0)) / slope,
+    "swish": lambda x, slope=1: x * torch.sigmoid(x * slope),
 }
 
 

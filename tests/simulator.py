@@ -272,6 +272,7 @@ def matrix(tensor, addresses):
 
 class Simulator:
     name = identity = "simulated"
+    parallelism, transposes_rows = 16 * H100.processors, False
 
     def __init__(self, gpu=H100):
         self.gpu, self.kernels = gpu, {}

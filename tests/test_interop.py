@@ -223,3 +223,4 @@ def test_cuda_offsets_past_two_to_the_31():
     x[0, -1, -1, -1] = -3
     assert dnnops.pool(x, 2, mode="avg")[0, -1, -1, -2:].tolist() == [0, -0.75]
     assert dnnops.depthwise(x, torch.arange(33.0, device="cuda"))[0, -1, -1, -2:].tolist() == [0, -96]
+    assert (dnnops.softmax(x.view(-1, 1024)[:2097153])[-1] == 1 / 1024).all()

@@ -77,3 +77,55 @@ def test_an_empty_batch(place):
     assert dnnops.depthwise_conv(x, place.put(torch.ones(6, 1, 3, 3))).shape == (0, 6, 6, 6)
     assert dnnops.pool(x, 2).shape == (0, 3, 4, 4)
     assert dnnops.lrn(x, 3).shape == x.shape
+
+
+NORMS = {
+    "variance does not cancel": (
+        dnnops.layer_norm,
+        [40000, 40001, 40002, 40003],
+        [-1.34164, -0.44721, 0.44721, 1.34164],
+    ),
+    "variance does not overflow": (dnnops.layer_norm, [1e30, -1e30], [1, -1]),
+    "distances do not overflow": (dnnops.layer_norm, [3e38, 3e38, -3e38, -3e38], [1, 1, -1, -1]),
+    "a constant row": (dnnops.layer_norm, [1e30] * 3, [0, 0, 0]),
+    "an infinity spoils its softmax": (dnnops.softmax, [inf, 0, 1], [nan] * 3),
+    "a masked cell": (dnnops.softmax, [-inf, 0, 0], [0, 0.5, 0.5]),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_normalisation(place, name):
+    op, x, expected = NORMS[name]
+    place.check(floats(expected), op, place.put(floats(x)))
+
+
+def test_rms_norm_squares_halves_in_single(place):
+    assert_matches(dnnops.rms_norm(place.put(floats([300, 400]).half())), floats([0.8486, 1.132]))
+
+
+def test_the_shift_by_the_maximum_never_subtracts_infinities(place):
+    x = place.put(floats([[-inf, -inf], [inf, 0], [1000, 1000]]))
+    place.check(floats([-inf, inf, 1000.6931]), dnnops.reduce, x, "logsumexp", 1)
+    place.check(floats([[0, 0], [nan, nan], [0.5, 0.5]]), dnnops.softmax, x, inf_as_zero=True)
+
+
+def test_nearest_and_its_ties(place):
+    def resized(size, out, mode):
+        return dnnops.resize(place.put(torch.arange(size)), out, mode=mode).tolist()
+
+    assert (resized(5, 2, "nearest"), resized(5, 2, "nearest-exact")) == ([0, 2], [1, 3])
+    assert resized(20, 6, "nearest-exact") == [1, 5, 8, 11, 15, 18]
+
+
+def test_a_nan_stays_in_its_own_resize_window(place):
+    place.check(floats([1, nan, nan, nan, 3]), dnnops.resize, place.put(floats([1, nan, 3])), 5, align_corners=True)
+
+
+def test_quantisation_rounds_then_shifts_then_clamps(place):
+    assert dnnops.quantize(place.put(floats([0.25, 0.75, 1.25, -0.25])), 0.5, 1, dtype="int8").tolist() == [1, 3, 3, 1]
+    assert dnnops.quantize(place.put(floats([inf, -inf, 2**32, nan])), 1, 133, dtype="uint8").tolist() == [
+        255,
+        0,
+        255,
+        133,
+    ]

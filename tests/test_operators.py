@@ -125,7 +125,7 @@ def test_integer_pooling(place, dtype, mode):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations(place, name, dtype):
-    x = torch.cat([torch.linspace(-12, 12, 193), torch.tensor([-1e4, -100, 1e-6, 100, 1e4, torch.nan])]).to(dtype)
+    x = torch.cat([torch.linspace(-12, 12, 193), torch.tensor([-1e4, -80, 1e-6, 80, 1e4, torch.nan])]).to(dtype)
     y = dnnops.depthwise_conv(place.put(x), place.put(torch.ones(1, 1, 1)), activation=name, data_format="W")
     assert_matches(y, oracles.activate(name, x.double()))
 
@@ -133,9 +133,12 @@ def test_activations(place, name, dtype):
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("name", CORE | OPTIONS)
 def test_array_api_reference(name):
+    check_reference((CORE | OPTIONS)[name])
+
+
+def check_reference(case):
     import array_api_strict as xp
 
-    case = (CORE | OPTIONS)[name]
     tensors = inputs(case, torch.float64)
     arrays = [xp.asarray(tensor.numpy(), device=xp.Device("device1")) for tensor in tensors]
     result = case.op(*arrays, *case.args, **case.kwargs)

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from dnnops.cpu import loader, lstm, maps, team, windows
+from dnnops.cpu import gathers, loader, lstm, maps, reductions, team, windows
 from dnnops.cpu.schedule import Machine
 from dnnops.cpu.target import Target, host
+from dnnops.kernels.gather import GatherJob
 from dnnops.kernels.recurrence import RecurrenceJob
+from dnnops.kernels.reduction import ReduceJob
 from dnnops.kernels.signature import Signature, word
 from dnnops.kernels.window import WindowJob
 from dnnops.planner.maps import MapJob
@@ -18,14 +20,22 @@ from dnnops.planner.plan import Candidates, Plan, Runner
 from dnnops.planner.tensor import Tensor
 from dnnops.settings import available_cores
 
-CANDIDATES: dict[type, Any] = {MapJob: maps.candidates, WindowJob: windows.candidates, RecurrenceJob: lstm.candidates}
+CANDIDATES: dict[type, Any] = {
+    MapJob: maps.candidates,
+    ReduceJob: reductions.candidates,
+    GatherJob: gathers.candidates,
+    WindowJob: windows.candidates,
+    RecurrenceJob: lstm.candidates,
+}
 
 
 class CpuBackend:
     name = "cpu"
+    transposes_rows = True
 
     def __init__(self, threads: int, target: Target | None = None) -> None:
         self.machine = Machine(target or host(), threads, available_cores())
+        self.parallelism = 4 * self.machine.cores
         self.identity = f"{self.machine.target} on {self.machine.cores} cores"
 
     def candidates(self, job: Any) -> Candidates:

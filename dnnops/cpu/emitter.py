@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from dnnops.cpu.target import Target
 from dnnops.kernels import functions
-from dnnops.kernels.language import Emitter, Number, Pointer, Value, typed, where
+from dnnops.kernels.language import Emitter, Number, Pointer, Value, shuffle, typed, where
 from dnnops.planner.dtypes import DType, bfloat16, boolean, float16, float32, float64, int32, int64, uint16, uint32
 
 BIT, BYTE, I32, I64, ADDRESS = ir.IntType(1), ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
@@ -125,6 +125,27 @@ class VectorEmitter(Emitter):
                 part if result is None else pick(result, part, [n + own * len(lanes) for n, own in enumerate(mine)])
             )
         return Value(result, dtype, len(lanes))
+
+    def permute(self, source: Value, lanes: Value) -> Value:
+        """`shuffle` by run-time lane numbers, which wrap. LLVM knows this pattern as one instruction."""
+        builder, order, result = self.builder, (lanes & source.lanes - 1).handle, source.handle.type(ir.Undefined)
+        for lane in map(I32, range(source.lanes)):
+            picked = builder.extract_element(source.handle, builder.extract_element(order, lane))
+            result = builder.insert_element(result, picked, lane)
+        return Value(result, source.dtype, source.lanes)
+
+    def native(self, name: str, *operands: Value) -> Value | None:
+        dtype, lanes = operands[0].dtype, self.target.lanes(operands[0].dtype)
+        if name != "scaled_by_power_of_two" or not self.target.has_masks or operands[0].lanes % lanes:
+            return None
+        intrinsic, parts = f"llvm.x86.avx512.mask.scalef.p{'s' if dtype is float32 else 'd'}.512", []
+        for first in range(0, operands[0].lanes, lanes):
+            value, power = (shuffle([operand], range(first, first + lanes)).handle for operand in operands)
+            every_lane, current_rounding = ir.IntType(lanes)(-1), I32(4)
+            parts.append(
+                Value(self.call(intrinsic, value.type, value, power, value, every_lane, current_rounding), dtype, lanes)
+            )
+        return shuffle(parts, range(operands[0].lanes))
 
     # Storage formats
 

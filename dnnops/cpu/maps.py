@@ -182,12 +182,7 @@ class _Row:
 
 
 def _plan_tiles(machine: Machine, job: MapJob, plan: Plan) -> None:
-    output, (source, *others) = job.output, job.inputs or (job.output,)
-    if others or output.strides[-1] != 1 or source.strides[-1] == 1 or 1 not in source.strides:
-        raise Decline("it needs one input, contiguous along another axis than the output")
-    down = source.strides.index(1)
-    axes = [*(axis for axis in range(output.rank - 1) if axis != down), down, output.rank - 1]
-    output, source = output.permute(axes), source.permute(axes)
+    output, source = job.transposition()
     lanes, (*outer, rows, columns) = min(map(machine.target.lanes, (output.dtype, source.dtype))), output.shape
     counts = (*outer, ceil_div(columns, TILE_RUN), ceil_div(rows, lanes))
     cycles = math.prod(outer) * ceil_div(rows, lanes) * ceil_div(columns, lanes) * lanes * (2 + lanes.bit_length() / 2)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dnnops.cpu.schedule import LINE_BYTES, prefetch
-from dnnops.kernels.geometry import UNIT, Axis
+from dnnops.kernels.geometry import Axis
 from dnnops.kernels.language import (
     Number,
     Pointer,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dnnops.dispatch import call
-from dnnops.functional.common import LOWER_PRECISION, autocast, channels_first, named
+from dnnops.functional.common import FLOAT32_ON_CUDA, LOWER_PRECISION, autocast, channels_first, named
 from dnnops.ops import checks
 from dnnops.ops.depthwise import Depthwise, DepthwiseConv, check_depthwise_conv
 from dnnops.ops.lrn import Lrn
@@ -18,7 +18,7 @@ from dnnops.planner.tensor import Tensor
 def local_response_norm(input: Any, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Any:
     """As `torch.nn.functional.local_response_norm`."""
     # PyTorch builds it from pow, which autocast widens on CUDA, and past 3-D from avg_pool3d, which it widens on CPU.
-    policy = _WIDER_EVERYWHERE if getattr(input, "ndim", 0) > 3 else _WIDER_ON_CUDA
+    policy = _WIDER_EVERYWHERE if getattr(input, "ndim", 0) > 3 else FLOAT32_ON_CUDA
     return call(_LRN, autocast(policy, input, None), (size, alpha, beta, k))
 
 
@@ -81,7 +81,6 @@ def _check_conv(
     return check_depthwise_conv(x, weight, bias, stride, padding, dilation, None, data_format, None)
 
 
-_WIDER_ON_CUDA = {"cuda": "float32"}
 _WIDER_EVERYWHERE = {"cpu": "float32", "cuda": "float32"}
 _LRN = Operator(("input",), _check_lrn)
 _PRELU = Operator(("input", "weight", "bias"), _check_prelu)

@@ -12,6 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # What torch.autocast does to a function's arguments on each kind of device.
 LOWER_PRECISION = {"cpu": "lower", "cuda": "lower"}
+FLOAT32_ON_CUDA = {"cuda": "float32"}
 FLOAT32_ON_CPU = {"cpu": "float32"}
 
 

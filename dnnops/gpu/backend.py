@@ -15,18 +15,26 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from dnnops.gpu import cublas, lstm, maps, windows
+from dnnops.gpu import cublas, gathers, lstm, maps, reductions, windows
 from dnnops.gpu.schedule import Gpu, Launch, Repeat
 from dnnops.gpu.threads import BLOCK
 from dnnops.kernels import cache
+from dnnops.kernels.gather import GatherJob
 from dnnops.kernels.recurrence import RecurrenceJob
+from dnnops.kernels.reduction import ReduceJob
 from dnnops.kernels.signature import Signature, word
 from dnnops.kernels.window import WindowJob
 from dnnops.planner.maps import MapJob
 from dnnops.planner.plan import Candidates, Plan, Runner, Step
 from dnnops.planner.tensor import Tensor
 
-CANDIDATES: dict[type, Any] = {MapJob: maps.candidates, WindowJob: windows.candidates, RecurrenceJob: lstm.candidates}
+CANDIDATES: dict[type, Any] = {
+    MapJob: maps.candidates,
+    ReduceJob: reductions.candidates,
+    GatherJob: gathers.candidates,
+    WindowJob: windows.candidates,
+    RecurrenceJob: lstm.candidates,
+}
 Action = Callable[[Sequence[int], int], None]
 
 
@@ -49,6 +57,8 @@ def _toolchain() -> str:
 
 
 class CudaBackend:
+    transposes_rows = False
+
     def __init__(self, number: int) -> None:
         checked(driver.cuInit(0))
         device = checked(driver.cuDeviceGet(number))
@@ -66,6 +76,7 @@ class CudaBackend:
             attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") // 4500,  # 90% of the double rate
         )
         self.name, self.identity = f"cuda:{number}", repr(self.gpu)
+        self.parallelism = 16 * self.gpu.processors
         self.context = checked(driver.cuDevicePrimaryCtxRetain(device))
         self._functions: dict[str, Any] = {}
 
@@ -108,6 +119,11 @@ class CudaBackend:
     @functools.cached_property
     def _cublas(self) -> cublas.Handle:
         return cublas.Handle()
+
+    @functools.cached_property
+    def _uploads(self) -> Any:
+        """A stream of our own, so that an upload does not wait for the caller's queued work."""
+        return checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
 
     def precompile(self, plan: Plan) -> None:
         for step in plan.standby:
@@ -168,8 +184,8 @@ class CudaBackend:
         array = np.ascontiguousarray(array)
         with self._current():
             memory = checked(driver.cuMemAlloc(max(array.nbytes, 1)))
-            checked(driver.cuMemcpyHtoD(memory, array.ctypes.data, array.nbytes))
-            checked(driver.cuStreamSynchronize(0))  # the copy may return before it lands, and any stream may read it
+            checked(driver.cuMemcpyHtoDAsync(memory, array.ctypes.data, array.nbytes, self._uploads))
+            checked(driver.cuStreamSynchronize(self._uploads))  # any stream may read it next
         owner = threading.Event()  # any object that can be weakly referenced
         weakref.finalize(owner, self._free, memory).atexit = False
         return int(memory), owner

@@ -5,14 +5,17 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from dnnops.gpu.schedule import Gpu, Nest, launch_nest
-from dnnops.gpu.threads import Divisor, unravel
+from dnnops.gpu.schedule import Gpu, Launch, Nest, estimate, launch_nest
+from dnnops.gpu.threads import BLOCK, Divisor, block_index, shared, synchronize, thread_index, unravel
 from dnnops.kernels import functions
 from dnnops.kernels.language import Number, positions, typed, when
+from dnnops.kernels.signature import Strided
 from dnnops.planner.layout import Layout, ceil_div
 from dnnops.planner.maps import MapJob
 from dnnops.planner.plan import Candidates, Decline, Fixed, Plan
 from dnnops.planner.tensor import ALIGNMENT, Tensor
+
+TILE = 64
 
 
 class Operand(NamedTuple):
@@ -27,6 +30,7 @@ class Operand(NamedTuple):
 def candidates(gpu: Gpu, job: MapJob) -> Candidates:
     yield "map aligned vectors within rows", functools.partial(_plan_rows, gpu, job)
     yield "map across rows", functools.partial(_plan_flat, gpu, job)
+    yield "map transposed tiles", functools.partial(_plan_tiles, gpu, job)
 
 
 def _lanes(job: MapJob) -> int:
@@ -103,3 +107,47 @@ def map_flat(
         if lanes > 1:
             with when(first + lanes > size):
                 compute(first, first + positions(range(lanes)) < size)
+
+
+def _plan_tiles(gpu: Gpu, job: MapJob, plan: Plan) -> None:
+    output, source = job.transposition()
+    *outer, rows, columns = output.shape
+    nest = Nest.of([*outer, ceil_div(rows, TILE), ceil_div(columns, TILE)])
+    schedule = Launch(nest.total, TILE * (TILE + 1) * source.dtype.compute.size)
+    cost = estimate(gpu, nest.total * BLOCK, 60 + 14 * TILE * TILE // BLOCK, job.traffic * 1.1)
+    plan.launch(
+        map_tiles,
+        nest,
+        job.formula,
+        Strided.of(output),
+        Strided.of(source),
+        rows,
+        columns,
+        schedule=schedule,
+        cost=cost,
+    )
+
+
+def map_tiles(
+    _: Number, nest: Nest, formula: Any, output: Strided, source: Strided, rows: Number, columns: Number
+) -> None:
+    """A block reads a tile down the rows and writes it along them, through shared memory."""
+    *outer, band, run = unravel(block_index(), nest.divisors)
+    top, left, along, across = band * TILE, run * TILE, thread_index() % TILE, thread_index() // TILE
+    tile, pitch, lines = (
+        shared(source.pointer.dtype.compute),
+        TILE + 1,
+        range(0, TILE, BLOCK // TILE),
+    )  # odd, for the banks
+    start, target = source.at(*outer, top + along, left + across), output.at(*outer, top + across, left + along)
+    values = [
+        (start + n * source.strides[-1]).load(1, (top + along < rows) & (left + across + n < columns)) for n in lines
+    ]
+    for n, value in zip(lines, values, strict=True):
+        (tile + (along * pitch + across) + n).store(value)
+    synchronize()
+    for n in lines:
+        result = typed(
+            formula(functions, (tile + (across * pitch + along) + n * pitch).load()), output.pointer.dtype.compute
+        )
+        (target + n * output.strides[-2]).store(result, (top + across + n < rows) & (left + along < columns))

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from dnnops.gpu.emitter import GLOBAL, SHARED, Place, ThreadEmitter
-from dnnops.kernels.language import Number, Pointer, Value, Variables, emitter, lane_sum, loop, typed, when
+from dnnops.gpu.emitter import GLOBAL, SHARED, Place, ThreadEmitter, joined
+from dnnops.kernels.language import Number, Pointer, Value, Variables, emitter, loop, maximum, minimum, typed, when
 from dnnops.planner.dtypes import DType, int32, uint32, uint64
 from dnnops.planner.plan import Fixed
 
@@ -76,13 +76,7 @@ def warp_sum(value: Value) -> Value:
 
 
 def block_sum(value: Value) -> Value:
-    """The same total in every thread. It uses one element of shared memory for each warp."""
-    sums = shared(value.dtype)
-    (sums + thread_index() // WARP).store(warp_sum(value), thread_index() % WARP == 0)
-    synchronize()
-    totals = sums.load(BLOCK // WARP)
-    synchronize()
-    return lane_sum(totals)
+    return combine(lambda left, right: (left[0] + right[0],), [value], 1, BLOCK)[0]
 
 
 class GridBarrier(NamedTuple):
@@ -101,31 +95,54 @@ class GridBarrier(NamedTuple):
 
 
 def combine(merge: Callable[[Any, Any], Any], state: Sequence[Value], spacing: Number, members: Number) -> list[Value]:
-    """Merge the states of `members` threads, `spacing` apart, into the first one's. The whole block must call this."""
-    thread, slots, offset = thread_index(), [], 0
-    for part in state:
-        slots.append(shared(part.dtype, offset) + thread * part.lanes)
-        offset += BLOCK * part.lanes * part.dtype.size
-    carried, distance = Variables(state), Variables([typed(members >> 1, emitter().index)])
-    member = thread // spacing % members
-    for _ in loop(0, _logarithm(members)):
-        (half,) = distance.get()
+    """Merge the states of `members` threads that lie `spacing` apart, and give each of them the result.
+
+    Both are powers of two. The whole block must call this, with shared memory for one state in each thread.
+    """
+    thread, carried, span = thread_index(), Variables(state), spacing * members
+    for distance in (1, 2, 4, 8, 16):
+        with when((spacing <= distance) & (span > distance)):
+            mine = carried.get()
+            theirs = [
+                joined([from_lane(part[n], thread % WARP ^ distance) for n in range(part.lanes)]) for part in mine
+            ]
+            carried.set(merge(tuple(mine), tuple(theirs)))
+    with when((span > WARP) & (members > 1)):
+        sizes = [BLOCK * part.lanes * part.dtype.size for part in state]
+        slots = [shared(part.dtype, sum(sizes[:place])) for place, part in enumerate(state)]
+
+        def read(source: Number) -> tuple[Value, ...]:
+            return tuple((slot + source * part.lanes).load(part.lanes) for slot, part in zip(slots, state, strict=True))
+
         for slot, part in zip(slots, carried.get(), strict=True):
-            slot.store(part, (member >= half) & (member < 2 * half))
+            (slot + thread * part.lanes).store(part)
         synchronize()
-        with when(member < half):
-            theirs = tuple(
-                (slot + half * spacing * part.lanes).load(part.lanes) for slot, part in zip(slots, state, strict=True)
-            )
-            carried.set(merge(tuple(carried.get()), theirs))
-        distance.set([half >> 1])
+        step = maximum(spacing, WARP)
+        first = thread & -span | thread & step - 1
+        carried.set(read(first))
+        for other in loop(step, span, step):
+            carried.set(merge(tuple(carried.get()), read(first + other)))
+        synchronize()
     return carried.get()
 
 
-def _logarithm(power_of_two: Number) -> Number:
-    if not isinstance(power_of_two, Value):
-        return power_of_two.bit_length() - 1
-    return ptx("popc.b32", (power_of_two - 1).to(uint32), results=[uint32], pure=True)[0]
+class Crowd:
+    """The `members` threads that share one iteration of a nest. They are `adjacent`, or else a block's rows apart."""
+
+    def __init__(self, total: Number, divisors: Sequence[Any], members: Value, *, adjacent: bool) -> None:
+        thread, shift = thread_index(), ptx("popc.b32", (members - 1).to(uint32), results=[uint32], pure=True)[0]
+        crowds = typed(BLOCK, thread.dtype) >> shift.to(thread.dtype)
+        if adjacent:
+            self.member, place = thread & members - 1, thread >> shift.to(thread.dtype)
+        else:
+            self.member, place = thread * members // BLOCK, thread & crowds - 1
+        flat = block_index() * crowds + place
+        self.members, self.spacing, self.exists = members, 1 if adjacent else crowds, flat < total
+        self.indices = unravel(minimum(flat, total - 1), divisors)  # those past the end still reach every barrier
+        self.is_first = self.exists & (self.member == 0)
+
+    def combine(self, merge: Callable[[Any, Any], Any], state: Sequence[Value]) -> list[Value]:
+        return combine(merge, state, self.spacing, self.members)
 
 
 class Divisor(NamedTuple):

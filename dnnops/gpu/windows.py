@@ -7,11 +7,11 @@ import math
 from collections.abc import Iterator
 
 from dnnops.gpu.schedule import Gpu, Launch, Nest, estimate, launch_nest
-from dnnops.gpu.threads import BLOCK, Divisor, block_index, combine, thread_index, unravel
+from dnnops.gpu.threads import BLOCK, Crowd, Divisor
 from dnnops.gpu.tiles import RowTile, ThreadTile
 from dnnops.kernels import scan
 from dnnops.kernels.geometry import ONE, UNIT
-from dnnops.kernels.language import Number, Pointer, Value, fold_lanes, minimum, positions, when
+from dnnops.kernels.language import Number, Pointer, Value, fold_lanes, positions, when
 from dnnops.kernels.reducers import BlockedSumOfSquares
 from dnnops.kernels.tile import Tiling
 from dnnops.kernels.window import Site, WindowJob
@@ -153,10 +153,8 @@ def _plan_scan(gpu: Gpu, job: WindowJob, whole: bool, lanes: int, plan: Plan) ->
 def window_scan(_: Number, nest: Nest, job: WindowJob, lanes: int, members: Number, __: Number) -> None:
     """`members` threads share each window's rows. Neighbouring threads read neighbouring memory."""
     along, (depth, height, width) = type(job.inner) is Fixed, job.axes
-    thread, results, fill = thread_index(), BLOCK // members, job.reducer.padding(job.x.dtype)
-    member, place = (thread % members, thread // members) if along else (thread // results, thread % results)
-    flat = block_index() * results + place
-    outer, z, y, x, vector = unravel(minimum(flat, nest.total - 1), nest.divisors)  # all threads reach the barriers
+    crowd, fill = Crowd(nest.total, nest.divisors, members, adjacent=along), job.reducer.padding(job.x.dtype)
+    outer, z, y, x, vector = crowd.indices
     channel = 0 if along else vector * lanes
     plane = job.x + (outer * depth.size * height.size * width.size * job.inner + channel)
     origin = (((outer * depth.out + z) * height.out + y) * width.out + x) * job.inner + channel
@@ -166,9 +164,9 @@ def window_scan(_: Number, nest: Nest, job: WindowJob, lanes: int, members: Numb
         return [cell.load(lanes, fill=fill)], positions(range(lanes)) if along else 0
 
     spacing = lanes if along else 1
-    (state,) = scan.scan([site], plane, read, lanes, member * spacing, members * spacing)
+    (state,) = scan.scan([site], plane, read, lanes, crowd.member * spacing, members * spacing)
     if along:
         state = fold_lanes(job.reducer.merge_interleaved, state)
-    state = tuple(combine(job.reducer.merge_interleaved, state, 1 if along else results, members))
-    with when((member == 0) & (flat < nest.total)):
+    state = tuple(crowd.combine(job.reducer.merge_interleaved, state))
+    with when(crowd.is_first):
         site.store(state)

@@ -80,6 +80,9 @@ class ArrayLikes(NumpyArrays):
     def signature(self, array: Any) -> Any:
         return type(array)
 
+    def begin_write(self, array: Any, name: str) -> None:
+        raise TypeError(f"{name} must be an array that can be written in place, got a {type(array).__name__}")
+
     def clean(self, array: Any, name: str) -> np.ndarray:
         if isinstance(array, np.ma.MaskedArray):
             raise TypeError(f"{name} is a masked array, and its mask would be lost: pass {name}.filled(value)")

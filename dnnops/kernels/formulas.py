@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from dnnops.kernels import functions
 from dnnops.kernels.functions import polynomial
 from dnnops.kernels.language import Number
+from dnnops.planner.dtypes import DType
 
 # Chebyshev fits of P in  cdf(-a) = exp(-a*a/2) * t * P(t - 1/2),  t = 4 / (4 + a),  by the bits of the float type.
 _NORMAL_TAIL = {
@@ -55,6 +60,10 @@ def _mish(xp: Any, x: Number) -> Number:
     return _gated(xp, x, xp.divide(twice, twice + 2))  # tanh(log(1 + grown))
 
 
+def _soft_relu(xp: Any, x: Number, slope: Number) -> Number:
+    return (xp.clip(x * slope, 0, None) + xp.log1p(xp.exp(-xp.abs(x * slope)))) * (1 / slope)
+
+
 class Formula(NamedTuple):
     function: Callable[..., Number]  # of xp, x and the parameters
     defaults: tuple[float, ...] = ()
@@ -62,6 +71,17 @@ class Formula(NamedTuple):
 
 ACTIVATIONS = {
     "identity": Formula(lambda xp, x: x),
+    "abs": Formula(lambda xp, x: xp.abs(x)),
+    "exp": Formula(lambda xp, x: xp.exp(x)),
+    "log": Formula(lambda xp, x: xp.log(x)),
+    "sqrt": Formula(lambda xp, x: xp.sqrt(x)),
+    "square": Formula(lambda xp, x: x * x),
+    "round": Formula(lambda xp, x: xp.round(x)),
+    "linear": Formula(lambda xp, x, slope, offset: x * slope + offset, (1.0, 0.0)),
+    "pow": Formula(lambda xp, x, factor, power: xp.pow(x, power) * factor, (1.0, 1.0)),
+    "soft_relu": Formula(_soft_relu, (1.0,)),
+    "softplus": Formula(lambda xp, x, a, limit: xp.where(x * a > limit, x, _soft_relu(xp, x, a)), (1.0, 20.0)),
+    "swish": Formula(lambda xp, x, slope: _gated(xp, x, sigmoid(xp, x * slope)), (1.0,)),
     "relu": Formula(lambda xp, x: xp.clip(x, 0, None)),
     "relu6": Formula(lambda xp, x: xp.clip(x, 0, 6)),
     "leaky_relu": Formula(prelu, (0.01,)),
@@ -78,6 +98,36 @@ ACTIVATIONS = {
 }
 
 
+PREDICATES = ("ge", "gt", "le", "lt", "eq", "ne")
+BINARY: dict[str, Callable[..., Number]] = {
+    "add": lambda xp, a, b: a + b,
+    "sub": lambda xp, a, b: a - b,
+    "mul": lambda xp, a, b: a * b,
+    "div": lambda xp, a, b: a / b,
+    "max": lambda xp, a, b: xp.maximum(a, b),
+    "min": lambda xp, a, b: xp.minimum(a, b),
+    "squared_difference": lambda xp, a, b: (a - b) * (a - b),
+    "select": lambda xp, a, b, condition: xp.where(condition != 0, a, b),
+    **{name: lambda xp, a, b, name=name: getattr(operator, name)(a, b) for name in PREDICATES},
+}
+
+
+def widened(xp: Any, x: Number, dtype: DType) -> Number:
+    return xp.astype(x, dtype if xp is functions else getattr(xp, dtype.name))
+
+
+def saturate(xp: Any, x: Number, source: DType, target: DType) -> Number:
+    """`x` ready to be stored as `target`. An integer is rounded half to even and clamped first, and NaN becomes 0."""
+    if target.is_float or "b" in (source.kind, target.kind) or source is target:
+        return x
+    if not source.is_float:
+        return xp.clip(x, max(source.lowest, target.lowest), min(source.highest, target.highest))
+    top = source.scalar(target.highest)
+    top = float(top if int(top) == target.highest else np.nextafter(top, source.scalar(0)))
+    whole = widened(xp, xp.round(xp.clip(xp.where(x == x, x, 0.0), float(target.lowest), top)), target.compute)
+    return whole if top == target.highest else xp.where(x > top, target.highest, whole)
+
+
 def for_namespace(parameter: Number) -> Number:
     """A run-time parameter is a NumPy scalar until a kernel binds it, and a reference wants a Python number."""
     return parameter.item() if hasattr(parameter, "item") else parameter
@@ -91,6 +141,38 @@ class Activation(NamedTuple):
 
     def __call__(self, xp: Any, x: Number) -> Number:
         return ACTIVATIONS[self.name].function(xp, x, *map(for_namespace, self.parameters))
+
+
+class Typed(NamedTuple):
+    """`formula`, with its operands converted to `compute`, and its result made fit for `result`."""
+
+    formula: Any
+    compute: DType
+    result: DType
+
+    def __call__(self, xp: Any, *operands: Number) -> Number:
+        value = self.formula(xp, *(widened(xp, operand, self.compute) for operand in operands))
+        return saturate(xp, value, self.compute, self.result)
+
+
+class Binary(NamedTuple):
+    """A row of BINARY. A side that is not None is a number, in place of an array."""
+
+    name: str
+    left: Number = None
+    right: Number = None
+
+    def __call__(self, xp: Any, *operands: Number) -> Number:
+        arrays = iter(operands)
+        sides = [next(arrays) if side is None else for_namespace(side) for side in (self.left, self.right)]
+        return BINARY[self.name](xp, *sides, *arrays)
+
+
+class WeightedSum(NamedTuple):
+    scales: tuple[Number, ...]
+
+    def __call__(self, xp: Any, *terms: Number) -> Number:
+        return sum(term * for_namespace(scale) for term, scale in zip(terms, self.scales, strict=True))
 
 
 class ScaleShift(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dnnops.kernels.language import Number, Value, apply, emitter, fma, maximum, minimum, typed, unify, where
-from dnnops.planner.dtypes import float32, float64, uint16, uint32
+from dnnops.planner.dtypes import DType, float32, float64, uint16, uint32
 
 __all__ = ["maximum", "minimum", "where"]
 
@@ -43,6 +43,14 @@ def _hardware_first(function: Callable[..., Value]) -> Callable[..., Value]:
 
 def finfo(dtype: Any) -> np.finfo:
     return np.finfo(dtype.name)
+
+
+def astype(x: Number, dtype: DType) -> Value:
+    return typed(x, dtype)
+
+
+def zeros_like(x: Value) -> Value:
+    return typed(0, x.dtype)
 
 
 def abs(x: Value) -> Value:
@@ -96,21 +104,30 @@ def polynomial(x: Any, coefficients: list[float] | tuple[float, ...]) -> Any:
     return result
 
 
+def _shift(dtype: DType) -> Value:
+    """Adding this leaves the nearest integer in the low mantissa bits, with no conversion that NaN could upset."""
+    return typed(1.5 * 2.0 ** _FORMATS[dtype].mantissa, dtype)
+
+
 def _split_exp(x: Value) -> tuple[Value, Value]:
-    """Integer n and small p such that exp(x) = 2**n * (1 + p)."""
-    form, bits = _FORMATS[x.dtype], x.dtype.bits
-    # Adding this leaves the nearest integer in the low mantissa bits, with no conversion that NaN could upset.
-    shift = typed(1.5 * 2.0**form.mantissa, x.dtype)
-    shifted = fma(x, 1 / math.log(2), shift)
-    n = shifted - shift
+    """A whole number n and a small p such that exp(x) = 2**n * (1 + p)."""
+    form = _FORMATS[x.dtype]
+    n = fma(x, 1 / math.log(2), _shift(x.dtype)) - _shift(x.dtype)
     rest = fma(n, -form.ln2_low, fma(n, -form.ln2_high, x))
     series = polynomial(rest, [1 / math.factorial(k) for k in range(2, form.exp_terms + 1)])
-    return shifted.view(bits) - shift.view(bits), fma(series, rest * rest, rest)
+    return n, fma(series, rest * rest, rest)
 
 
 def _power_of_two(n: Value) -> Value:
-    dtype = float32 if n.dtype.size == 4 else float64
-    return ((n + _FORMATS[dtype].bias) << _FORMATS[dtype].mantissa).view(dtype)
+    """For a whole number n in the normal range."""
+    form = _FORMATS[n.dtype]
+    return ((n + (_shift(n.dtype) + form.bias)).view(n.dtype.bits) << form.mantissa).view(n.dtype)
+
+
+@_hardware_first
+def scaled_by_power_of_two(x: Value, n: Value) -> Value:
+    half = fma(n, 0.5, _shift(n.dtype)) - _shift(n.dtype)  # two factors, since 2**n alone may be out of range
+    return x * _power_of_two(half) * _power_of_two(n - half)
 
 
 def _bound(x: Value, low: float, high: float) -> Value:
@@ -122,8 +139,7 @@ def _bound(x: Value, low: float, high: float) -> Value:
 @_hardware_first
 def exp(x: Value) -> Value:
     n, p = _split_exp(_bound(x, *_FORMATS[x.dtype].exp_range))
-    first = _power_of_two(n >> 1)  # two factors, since 2**n alone may be out of range
-    return fma(p, first, first) * _power_of_two(n - (n >> 1))
+    return scaled_by_power_of_two(p + 1, n)
 
 
 def _expm1_in_range(x: Value) -> Value:
@@ -198,4 +214,4 @@ def pow(base: Value, exponent: Number) -> Value:
     whole, half = round(exponent) == exponent, exponent * 0.5
     sign = where(whole, where(round(half) == half, typed(1, base.dtype), -1), math.nan)
     magnitude = positive_power(abs(base), exponent)
-    return where(exponent == 0, 1, where(base < 0, magnitude * sign, magnitude))
+    return where((exponent == 0) | (base == 1), 1, where(base < 0, magnitude * sign, magnitude))

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dnnops.kernels.language import Number, Pointer
+from dnnops.kernels.language import Number, Pointer, Value, positions, typed
 from dnnops.planner import dtypes
 from dnnops.planner.dtypes import DType
 from dnnops.planner.plan import Step
-from dnnops.planner.tensor import Tensor
+from dnnops.planner.tensor import COUNTING, Tensor
 
 NARROW_LIMIT = 1 << 30  # indices below this leave room in 32 bits for a tile's overhang
 
@@ -43,6 +43,22 @@ class Strided(NamedTuple):
         return self.pointer + sum(index * stride for index, stride in zip(indices, self.strides, strict=False))
 
 
+class Counter(NamedTuple):
+    """Stands in for the `Pointer` to a tensor in the COUNTING slot."""
+
+    start: Number
+    dtype: DType
+
+    def __add__(self, elements: Number) -> Counter:  # type: ignore[override]
+        return Counter(self.start + elements, self.dtype)
+
+    def load(self, lanes: int = 1, where: Number = True) -> Value:
+        return self.gather(positions(range(lanes)))
+
+    def gather(self, offsets: Number, where: Number = True) -> Value:
+        return typed(self.start + offsets, self.dtype)
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if not isinstance(tree, tuple):
         return function(tree)
@@ -66,6 +82,8 @@ class Signature:
         self.key = f"{step.body.__module__}.{step.body.__name__}{self.template!r} wide={self.wide}"
 
     def _extract(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and leaf.slot == COUNTING:
+            return Counter(self._extract(leaf.offset // leaf.dtype.size), leaf.dtype)
         if isinstance(leaf, Tensor):
             parameter = Parameter(leaf.dtype, is_pointer=True)
         elif isinstance(leaf, np.generic):

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from typing import Any
 
+import numpy as np
+
 from dnnops.kernels.formulas import ACTIVATIONS, Activation
-from dnnops.planner.dtypes import FLOATS, DType
+from dnnops.kernels.functions import CHEAP_POWERS
+from dnnops.planner.dtypes import BY_NAME, FLOATS, DType
 from dnnops.planner.tensor import Tensor
 
 LARGEST_INTEGER = (1 << 31) - 1
@@ -76,4 +80,49 @@ def activation(value: Any, name: str = "activation") -> tuple[Any, ...]:
 
 
 def bind_activation(checked: tuple[Any, ...], dtype: DType) -> Activation:
-    return Activation(checked[0], tuple(map(dtype.scalar, checked[1:])))
+    name, *parameters = checked
+    if name == "pow" and parameters[1] in CHEAP_POWERS:
+        return Activation(name, (dtype.scalar(parameters[0]), parameters[1]))
+    if name in ("soft_relu", "softplus") and not parameters[0]:
+        raise ValueError(f"the slope of {name!r} must not be zero")
+    return Activation(name, tuple(map(dtype.scalar, parameters)))
+
+
+def axis(value: Any, rank: int, name: str = "axis") -> int:
+    if not -rank <= integer(value, name, -LARGEST_INTEGER) < rank:
+        raise ValueError(f"{name} must be from {-rank} to {rank - 1} for an array of {rank} axes, got {value}")
+    return int(value) % rank
+
+
+def axes(value: Any, rank: int) -> tuple[int, ...]:
+    """One axis, several, or None for all; in increasing order."""
+    given = (
+        range(rank)
+        if value is None
+        else [axis(item, rank) for item in (value if isinstance(value, tuple) else [value])]
+    )
+    if len(set(given)) < len(given):
+        raise ValueError(f"axis must name each axis at most once, got {value}")
+    return tuple(sorted(given))
+
+
+def array_list(arrays: Any) -> Any:
+    if not isinstance(arrays, list | tuple) or not arrays or any(array is None for array in arrays):
+        raise TypeError(f"arrays must be a list or tuple of at least one array, got {arrays!r:.60}")
+    return arrays
+
+
+def dtype_name(dtype: Any) -> str | None:
+    """Any library's dtype as text, which can be part of a plan's key."""
+    if dtype is None or isinstance(dtype, str):
+        return dtype
+    return _dtype_name(dtype) if isinstance(dtype, Hashable) else repr(dtype)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _dtype_name(dtype: Any) -> str:
+    return np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else str(dtype).rpartition(".")[2]
+
+
+def dtype_called(name: str, dtypes: Collection[DType]) -> DType:
+    return BY_NAME[one_of(name, "dtype", [dtype.name for dtype in dtypes])]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dnnops.kernels.formulas import widened
 from dnnops.kernels.geometry import Axis
 from dnnops.planner.dtypes import DType
 
@@ -18,7 +19,7 @@ def beside(xp: Any, values: Any, like: Any) -> Any:
 
 
 def cast(xp: Any, array: Any, dtype: DType) -> Any:
-    return xp.astype(array, getattr(xp, dtype.name))
+    return widened(xp, array, dtype)
 
 
 def along(xp: Any, values: np.ndarray, like: Any, place: int) -> Any:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from dnnops.kernels.gather import GatherJob
 from dnnops.kernels.geometry import UNIT, Axis
 from dnnops.kernels.reducers import Mean, Sum
 from dnnops.kernels.window import WindowJob
 from dnnops.planner import maps
+from dnnops.planner.dtypes import DType
 from dnnops.planner.layout import Layout, ceil_div
 from dnnops.planner.plan import Decline, Plan
 from dnnops.planner.tensor import Tensor
@@ -37,18 +40,25 @@ def choose_layout(plan: Plan, build: Build, x: Tensor, *outputs: Tensor) -> None
         plan.choose((f"run in {layout}", functools.partial(run_in, layout)) for layout in layouts)
 
 
-def fold(layout: Layout, x: Tensor, y: Tensor, windows: Mapping[int, Axis], reducer: Sum, **extras: Any) -> WindowJob:
-    """The job for dense `x` and `y`, where `windows` gives the window on some of their logical axes."""
-    places = sorted(layout.order.index(axis) for axis in windows)
-    if any(layout.block(axis) > 1 for axis in windows):
+def fold_axes(layout: Layout, shape: Sequence[int], axes: Collection[int]) -> tuple[int, list[int], int]:
+    """Dense data as [outer, *axes, inner]: the two sizes, and between them `axes` in memory order."""
+    places, storage = sorted(map(layout.order.index, axes)), layout.storage_shape(tuple(shape))
+    if any(layout.block(axis) > 1 for axis in axes):
         raise Decline("an axis that the window slides along is blocked")
     if places[-1] - places[0] != len(places) - 1:
         raise Decline("the axes that the window slides along are not adjacent in memory")
-    order = [layout.order[place] for place in places]
+    return (
+        math.prod(storage[: places[0]]),
+        [layout.order[place] for place in places],
+        math.prod(storage[places[-1] + 1 :]),
+    )
+
+
+def fold(layout: Layout, x: Tensor, y: Tensor, windows: Mapping[int, Axis], reducer: Sum, **extras: Any) -> WindowJob:
+    """The job for dense `x` and `y`, where `windows` gives the window on some of their logical axes."""
+    outer, order, inner = fold_axes(layout, x.shape, windows)
     if extras.get("indices") and order != sorted(order):
         raise Decline("indices need the spatial axes in their own order")
-    storage = layout.storage_shape(x.shape)
-    outer, inner = math.prod(storage[: places[0]]), math.prod(storage[places[-1] + 1 :])
     axes = (UNIT,) * (3 - len(order)) + tuple(windows[axis] for axis in order)
     return WindowJob(x, y, extras.pop("indices", None), outer, axes, inner, reducer, **extras)
 
@@ -65,33 +75,46 @@ def solve(plan: Plan, job: WindowJob) -> None:
 
 
 def _separate(plan: Plan, job: WindowJob) -> None:
-    dtype = job.accumulator if job.x.dtype.is_float else job.x.dtype
-    cells = max(math.prod(sizes) for sizes in _stages(job)) * job.inner
-    planes = min(job.outer, max(PASS_BYTES // (cells * dtype.size), 1))
-    plan.require_size(cells * dtype.size <= job.y.nbytes + PASS_BYTES, "a plane would need too much scratch")
-    planes = ceil_div(job.outer, ceil_div(job.outer, planes))
     sliding = [place for place, axis in enumerate(job.axes) if not axis.is_pointwise]
+    before = plan.scratch_bytes
+    for part in passes(plan, job, sliding, job.accumulator if job.x.dtype.is_float else job.x.dtype):
+        reducer = job.reducer if part.place == sliding[0] else job.reducer.for_partial_results()
+        single = WindowJob(part.x, part.y, None, part.outer, (UNIT, UNIT, job.axes[part.place]), part.inner, reducer)
+        epilogue = job.epilogue._replace(operands=tuple(map(part.planes_of, job.epilogue.operands)))
+        plan.require_size(plan.scratch_bytes - before <= job.y.nbytes + 2 * PASS_BYTES, "it needs too much scratch")
+        plan.solve(single._replace(epilogue=epilogue) if part.place == sliding[-1] else single)
+
+
+class Pass(NamedTuple):
+    """Some of a job's planes, as [outer, the axis at `place`, inner]."""
+
+    x: Tensor
+    y: Tensor
+    outer: int
+    place: int
+    inner: int
+    planes_of: Callable[[Tensor], Tensor]
+
+
+def passes(plan: Plan, job: WindowJob | GatherJob, order: Sequence[int], dtype: DType) -> Iterator[Pass]:
+    """The job's axes one at a time, a few planes at a time, through scratch of type `dtype`."""
+    stages = [
+        [axis.out if n in order[:done] else axis.size for n, axis in enumerate(job.axes)]
+        for done in range(len(order) + 1)
+    ]
+    cells = [math.prod(sizes) * job.inner for sizes in stages[1:-1]]
+    planes = ceil_div(job.outer, ceil_div(job.outer, max(PASS_BYTES // (max(cells) * dtype.size), 1)))
     with plan.scope():
-        buffers = [plan.scratch(dtype, [planes * cells]) for _ in sliding[1:]]
+        buffers = [plan.scratch(dtype, [planes * size]) for size in cells]
         for first in range(0, job.outer, planes):
-            count, sizes = min(planes, job.outer - first), [axis.size for axis in job.axes]
-            part = functools.partial(_planes, job.outer, first, count)
-            source, reducer = part(job.x), job.reducer
-            for place, target in zip(sliding, [*buffers, None], strict=True):
-                outer, inner = count * math.prod(sizes[:place]), math.prod(sizes[place + 1 :]) * job.inner
-                sizes[place] = job.axes[place].out
-                epilogue = job.epilogue._replace(operands=tuple(map(part, job.epilogue.operands)))
-                result = target.narrow(0, 0, outer * sizes[place] * inner) if target else part(job.y)
-                single = WindowJob(source, result, None, outer, (UNIT, UNIT, job.axes[place]), inner, reducer)
-                plan.solve(single if target else single._replace(epilogue=epilogue))
-                source, reducer = result, reducer.for_partial_results()
-
-
-def _stages(job: WindowJob) -> Iterator[list[int]]:
-    """The sizes of a plane between one pass and the next."""
-    for done in (1, 2):
-        if any(not axis.is_pointwise for axis in job.axes[:done]):
-            yield [axis.out if place < done else axis.size for place, axis in enumerate(job.axes)]
+            count = min(planes, job.outer - first)
+            planes_of = functools.partial(_planes, job.outer, first, count)
+            between = [buffer.narrow(0, 0, count * size) for buffer, size in zip(buffers, cells, strict=True)]
+            tensors = [planes_of(job.x), *between, planes_of(job.y)]
+            for (x, y), place, sizes in zip(itertools.pairwise(tensors), order, stages, strict=False):
+                yield Pass(
+                    x, y, count * math.prod(sizes[:place]), place, math.prod(sizes[place + 1 :]) * job.inner, planes_of
+                )
 
 
 def _planes(total: int, first: int, count: int, tensor: Tensor) -> Tensor:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dnnops.planner.dtypes import DType
 from dnnops.planner.layout import Layout, round_up
-from dnnops.planner.plan import Fixed, Plan
+from dnnops.planner.plan import Decline, Fixed, Plan
 from dnnops.planner.tensor import Tensor
 
 LEAST_RANK = 3  # shorter nests are padded, so that a batch of one runs the same kernel as a larger one
@@ -22,9 +22,9 @@ class Copy(NamedTuple):
 
 
 class Fill(NamedTuple):
-    value: int = Fixed(0)
+    value: Any = Fixed(0)
 
-    def __call__(self, xp: Any) -> int:
+    def __call__(self, xp: Any) -> Any:
         return self.value
 
 
@@ -34,6 +34,15 @@ class MapJob(NamedTuple):
     formula: Any
     output: Tensor
     inputs: tuple[Tensor, ...]
+
+    def transposition(self) -> tuple[Tensor, Tensor]:
+        """The output and the input as [*outer, rows, columns], the input being contiguous down the rows."""
+        output, (source, *others) = self.output, self.inputs or (self.output,)
+        if others or output.strides[-1] != 1 or source.strides[-1] in (0, 1) or 1 not in source.strides:
+            raise Decline("it needs one input, contiguous along another axis than the output")
+        down = source.strides.index(1)
+        axes = [*(axis for axis in range(output.rank - 1) if axis != down), down, output.rank - 1]
+        return output.permute(axes), source.permute(axes)
 
     @property
     def traffic(self) -> int:
@@ -50,7 +59,7 @@ def apply(plan: Plan, formula: Any, output: Tensor, *inputs: Tensor) -> None:
     with plan.scope():
         for place, tensor in enumerate(tensors):
             if tensor.blocks and tensor.blocks != blocked.blocks:
-                tensors[place] = converted(plan, tensor, Layout(tensor.layout.order))
+                tensors[place] = unblocked(plan, tensor)
         for views in _boxes(tensors, blocked, [(0, size) for size in output.shape]):
             _solve(plan, formula, views)
     clear_tails(plan, output)
@@ -81,6 +90,14 @@ def staged(plan: Plan, output: Tensor, layout: Layout) -> Tensor:
     return output if output.has_layout(layout) else plan.scratch(output.dtype, output.shape, layout)
 
 
+def unblocked(plan: Plan, tensor: Tensor) -> Tensor:
+    return converted(plan, tensor, Layout(tensor.layout.order)) if tensor.blocks else tensor
+
+
+def staged_unblocked(plan: Plan, output: Tensor) -> Tensor:
+    return staged(plan, output, Layout(output.layout.order)) if output.blocks else output
+
+
 def deliver(plan: Plan, output: Tensor, written: Tensor) -> None:
     if written is output:
         clear_tails(plan, output)
@@ -102,26 +119,33 @@ def _named(plan: Plan, name: str, output: Tensor, source: Tensor) -> None:
     plan.choose([(name, lambda trial: copy(trial, output, source))])
 
 
-def _solve(plan: Plan, formula: Any, views: Sequence[Tensor]) -> None:
-    """Sort the axes by the output's strides, and merge neighbours that every view steps through evenly."""
-    shape, output_strides = views[0].shape, views[0].strides
+def merged(views: Sequence[Tensor], marked: Collection[int] = ()) -> tuple[list[Tensor], list[int]]:
+    """Views of one shape, with their axes in the first one's memory order, and as few as all of them allow.
+
+    A `marked` axis merges only with another. The second result names an old axis that went into each new one.
+    """
+    shape, order = views[0].shape, views[0].strides
     sizes: list[int] = []
+    sources: list[int] = []
     strides: list[list[int]] = []
-    for axis in sorted(range(len(shape)), key=lambda axis: -abs(output_strides[axis])):
+    for axis in sorted((axis for axis, size in enumerate(shape) if size > 1), key=lambda axis: -abs(order[axis])):
         steps = [view.strides[axis] for view in views]
-        if shape[axis] == 1:
-            continue
-        if strides and strides[-1] == [step * shape[axis] for step in steps]:
+        if (
+            sizes
+            and strides[-1] == [step * shape[axis] for step in steps]
+            and (axis in marked) == (sources[-1] in marked)
+        ):
             sizes[-1], strides[-1] = sizes[-1] * shape[axis], steps
         else:
-            sizes.append(shape[axis])
-            strides.append(steps)
+            sizes, sources, strides = [*sizes, shape[axis]], [*sources, axis], [*strides, steps]
     if not sizes:
-        sizes, strides = [1], [[1] * len(views)]
-    padding = max(LEAST_RANK - len(sizes), 0)
+        sizes, sources, strides = [1], [-1], [[1] * len(views)]
+    return [view.view(sizes, [steps[place] for steps in strides]) for place, view in enumerate(views)], sources
+
+
+def _solve(plan: Plan, formula: Any, views: Sequence[Tensor]) -> None:
     output, *inputs = (
-        view.view([1] * padding + sizes, [0] * padding + [steps[place] for steps in strides])
-        for place, view in enumerate(views)
+        view.permute([*[None] * (LEAST_RANK - view.rank), *range(view.rank)]) for view in merged(views)[0]
     )
     plan.solve(MapJob(formula, output, tuple(inputs)))
 

@@ -15,6 +15,7 @@ from dnnops.planner.layout import Layout, round_up
 from dnnops.planner.tensor import Tensor
 
 SCRATCH_ALIGNMENT = 256
+OWN = -1  # in place of a slot, for a packing that needs no weights
 Runner = Callable[[list[int], int], None]  # takes each slot's address, and the stream
 Candidates = Iterable[tuple[str, Callable[["Plan"], None]]]
 
@@ -45,6 +46,8 @@ class Packing(Protocol):
 class Backend(Protocol):
     name: str
     identity: str  # tells apart any two devices whose timings may differ
+    parallelism: int  # about how many pieces of work keep it busy
+    transposes_rows: bool  # whether a reduction over short rows is worth transposing
 
     def candidates(self, job: Any) -> Candidates:
         """The ways in which this backend can run `job`."""
@@ -87,6 +90,7 @@ class Plan:
     packings: list[tuple[int, Packing]] = field(default_factory=list)
     verdicts: list[Verdict] = field(default_factory=list)
     scratch_bytes: int = 0
+    constant_bytes: int = 0
     _scratch_top: int = 0
     _misfit: str = ""
 
@@ -117,6 +121,11 @@ class Plan:
         if (slot, packing) not in self.packings:
             self.packings.append((slot, packing))
         return replace(Tensor.dense(dtype, (size,)), slot=self.scratch_slot + 1 + self.packings.index((slot, packing)))
+
+    def constant(self, packing: Packing, dtype: DType, size: int) -> Tensor:
+        """A table that belongs to the plan, made by `packing` from nothing."""
+        self.constant_bytes += size * dtype.size * ((OWN, packing) not in self.packings)
+        return self.packed(OWN, packing, dtype, size)
 
     def launch(self, body: Callable[..., None], *arguments: Any, schedule: Any, cost: float) -> None:
         self.steps.append(Step(body, arguments, schedule, cost))
@@ -153,7 +162,7 @@ class Plan:
             if standby or name == winner:
                 self.standby += trial.standby if name == winner else trial.standby + trial.steps
         best = trials[winner]
-        self.steps += best.steps
+        self.steps, self.constant_bytes = self.steps + best.steps, best.constant_bytes
         self.packings, self.scratch_bytes, self._scratch_top = best.packings, best.scratch_bytes, best._scratch_top
 
     def alternatives(self) -> list[tuple[str, ...]]:

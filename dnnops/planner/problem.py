@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from dnnops.planner import maps
 from dnnops.planner.plan import Backend, Plan
@@ -14,6 +14,8 @@ from dnnops.planner.tensor import Tensor
 
 class Problem(ABC):
     """One checked call, without its data. `str` describes it in a plan."""
+
+    in_place: ClassVar[bool] = False  # whether its output may be the very same view as an input
 
     @property
     @abstractmethod

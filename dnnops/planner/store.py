@@ -6,13 +6,19 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 CAPACITY = 2048
+MOST_BYTES = 256 << 20  # of the tables that plans hold
 
 runners: dict[Hashable, Callable[[tuple[Any, ...]], Any]] = {}
 
 
 def remember(key: Hashable, runner: Callable[[tuple[Any, ...]], Any]) -> None:
     """A full store drops its oldest quarter. Tracking use instead would slow every call."""
-    if len(runners) >= CAPACITY:
-        for old in list(runners)[: CAPACITY // 4]:
+    held = getattr(runner, "held_bytes", 0)
+    while runners and (len(runners) >= CAPACITY or (held and held + _held_bytes() > MOST_BYTES)):
+        for old in list(runners)[: len(runners) // 4 + 1]:
             runners.pop(old, None)
     runners[key] = runner
+
+
+def _held_bytes() -> int:
+    return sum(getattr(runner, "held_bytes", 0) for runner in list(runners.values()))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from dnnops.planner.dtypes import DType
 from dnnops.planner.layout import Blocks, Layout
 
+COUNTING = -1  # the slot of a tensor with no memory, whose every element is its own offset
 ALIGNMENT = 16  # the widest access that must be aligned: a CUDA thread's
 
 
@@ -125,6 +126,17 @@ class Tensor:
             (*self.shape[:axis], *sizes, *self.shape[axis + 1 :]),
             (*self.strides[:axis], *strides, *self.strides[axis + 1 :]),
         )
+
+    def reshaped(self, shape: Sequence[int]) -> Tensor:
+        """The view of `shape`, which only splits this one's axes, and adds or drops axes of length 1."""
+        axes = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size > 1]
+        strides, left, stride = [], 1, 0
+        for size in reversed(shape):
+            if size > 1 and left == 1:
+                left, stride = axes.pop()
+            strides.append(stride)
+            left, stride = left // size, stride * size
+        return self.view(shape, strides[::-1])
 
     def broadcast(self, shape: Sequence[int]) -> Tensor:
         strides = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]

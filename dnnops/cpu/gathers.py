@@ -1,0 +1,133 @@
+"""CPU kernels for resizing, one axis at a time."""
+
+from __future__ import annotations
+
+import functools
+
+from dnnops.cpu.schedule import Machine, Nest, Task, launch_nest, prefetch, vector_emitter
+from dnnops.kernels.gather import GatherJob, Taps, add_tap, store_sum
+from dnnops.kernels.language import (
+    Number,
+    Pointer,
+    Value,
+    Variables,
+    below,
+    first_lanes,
+    fold_lanes,
+    loop,
+    maximum,
+    minimum,
+    typed,
+    where,
+)  # fmt: skip
+from dnnops.planner.dtypes import DType
+from dnnops.planner.layout import ceil_div
+from dnnops.planner.plan import Candidates, Decline, Fixed, Plan
+
+RUN = 2048  # elements of a row in one unit of work
+ROWS = 4  # that share one vector of the tables
+BAND = 4 * ROWS
+
+
+def candidates(machine: Machine, job: GatherJob) -> Candidates:
+    yield "blend whole rows", functools.partial(_plan_rows, machine, job)
+    yield "permute within rows", functools.partial(_plan_lanes, machine, job)
+
+
+def _sums(job: GatherJob) -> DType:
+    if len(job.axes) > 1:
+        raise Decline("it takes one axis at a time")
+    return job.sums
+
+
+def _plan_rows(machine: Machine, job: GatherJob, plan: Plan) -> None:
+    dtype, axis = _sums(job), job.axes[0]
+    lanes, together = machine.target.lanes(dtype), ceil_div(RUN, job.inner)
+    counts = job.outer, ceil_div(axis.out, together), ceil_div(job.inner, RUN)
+    cycles = job.outer * axis.out * (8 + ceil_div(job.inner, lanes) * (1 + axis.taps * (2 if axis.antialias else 1)))
+    arguments = job.x, job.y, axis.for_kernel(plan, dtype), job.inner, together, dtype, Fixed(lanes)
+    launch_nest(plan, machine, blend_rows, counts, *arguments, cycles=cycles, traffic=job.traffic)
+
+
+def blend_rows(
+    task: Task,
+    nest: Nest,
+    x: Pointer,
+    y: Pointer,
+    axis: Taps,
+    inner: Number,
+    together: Number,
+    dtype: DType,
+    lanes: int,
+) -> None:
+    for outer, band, run in nest.indices(task):
+        for row in loop(band * together, minimum((band + 1) * together, axis.out)):
+
+            def tap(n: Number, outer: Number = outer, row: Number = row) -> tuple[Pointer, Value]:
+                entry = n * axis.out + row
+                return x + (outer * axis.size + (axis.cells + entry).load()) * inner, axis.weights and (
+                    axis.weights + entry
+                ).load()
+
+            taps = [tap(n) for n in range(axis.taps)] if type(axis.taps) is Fixed else None
+            stop, target = minimum(run * RUN + RUN, inner), y + (outer * axis.out + row) * inner
+            for first in loop(run * RUN, stop, lanes):
+                mask, total = first_lanes(stop - first, lanes), Variables([typed(0, dtype, lanes)])
+                prefetch(target + (first + RUN // 2), write=True)
+                for source, weight in taps or map(tap, loop(axis.taps)):
+                    value = (source + first).load(lanes, mask)
+                    total.set([add_tap(*total.get(), value, weight) if axis.weights else value])
+                store_sum(target + first, *total.get(), mask)
+
+
+def _plan_lanes(machine: Machine, job: GatherJob, plan: Plan) -> None:
+    dtype, axis = _sums(job), job.axes[0]
+    lanes = machine.target.lanes(dtype)
+    plan.require_size(job.inner < lanes, "the rows fill a vector already")
+    counts = ceil_div(job.outer, BAND), ceil_div(axis.out * job.inner, RUN)
+    loads = min(float(axis.step) + 0.6, lanes)
+    cycles = (
+        ceil_div(job.outer, ROWS) * ceil_div(axis.out * job.inner, lanes) * axis.taps * (10 + ROWS * (1 + 1.5 * loads))
+    )
+    arguments = job.x, job.y, axis.for_kernel(plan, dtype, min(job.inner, lanes)), job.outer, dtype, Fixed(lanes)
+    launch_nest(plan, machine, permute_rows, counts, *arguments, cycles=cycles, traffic=job.traffic)
+
+
+def permute_rows(
+    task: Task, nest: Nest, x: Pointer, y: Pointer, axis: Taps, count: Number, dtype: DType, lanes: int
+) -> None:
+    """A vector's cells lie close together, so a few loads and permutations pick them out faster than a gather."""
+    for band, run in nest.indices(task):
+        for top in loop(band * BAND, minimum(band * BAND + BAND, count), ROWS):
+            rows = [minimum(top + n, count - 1) for n in range(ROWS)]  # past the end, the last row is done again
+            stop = minimum(run * RUN + RUN, axis.out)
+            for first in loop(run * RUN, stop, lanes):
+                mask, totals = first_lanes(stop - first, lanes), Variables([typed(0, dtype, lanes)] * ROWS)
+                for n in range(axis.taps) if type(axis.taps) is Fixed else loop(axis.taps):
+                    entry = n * axis.out + first
+                    cells = where(mask, (axis.cells + entry).load(lanes, mask), (axis.cells + entry).load())
+                    values = _picked([x + row * axis.size for row in rows], cells, axis.size)
+                    weight = axis.weights and (axis.weights + entry).load(lanes, mask)
+                    totals.set(
+                        [add_tap(*pair, weight) for pair in zip(totals.get(), values, strict=True)]
+                        if axis.weights
+                        else values
+                    )
+                for row, total in zip(rows, totals.get(), strict=True):
+                    prefetch(y + ((row + ROWS) * axis.out + first), write=True)
+                    store_sum(y + (row * axis.out + first), total, mask)
+
+
+def _picked(rows: list[Pointer], cells: Value, size: Number) -> list[Value]:
+    lanes = cells.lanes
+    low, high = fold_lanes(lambda a, b: (minimum(a[0], b[0]), maximum(a[1], b[1])), (cells, cells))
+    values = Variables([typed(0, row.dtype.compute, lanes) for row in rows])
+    for first in loop(low, high + 1, lanes):
+        loaded = [(row + first).load(lanes, first_lanes(size - first, lanes)) for row in rows]
+        for row in rows:
+            prefetch(row + (first + ROWS * size))
+        inside, permute = below(cells - first, lanes), vector_emitter().permute
+        values.set(
+            [where(inside, permute(new, cells - first), old) for new, old in zip(loaded, values.get(), strict=True)]
+        )
+    return values.get()

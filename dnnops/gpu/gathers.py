@@ -1,0 +1,95 @@
+"""The CUDA kernel for resizing, on one axis or two."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+
+from dnnops.gpu.schedule import Gpu, Nest, launch_nest
+from dnnops.kernels.gather import GatherJob, Taps, add_tap, store_sum
+from dnnops.kernels.geometry import ONE
+from dnnops.kernels.language import Number, Pointer, Value, Variables, loop, minimum, typed
+from dnnops.planner.dtypes import DType
+from dnnops.planner.layout import ceil_div
+from dnnops.planner.plan import Candidates, Decline, Fixed, Plan
+from dnnops.planner.tensor import ALIGNMENT
+
+PLANES = 4  # that a thread reads with one look at the tables
+
+
+def candidates(gpu: Gpu, job: GatherJob) -> Candidates:
+    if job.inner > 1:
+        yield "gather vectors", functools.partial(_plan, gpu, job, min(ALIGNMENT // job.x.dtype.size, 4))
+    yield "gather cells", functools.partial(_plan, gpu, job, 1)
+
+
+def _plan(gpu: Gpu, job: GatherJob, lanes: int, plan: Plan) -> None:
+    if len(job.axes) > 1 and job.axes[0].antialias:
+        raise Decline("wide windows take one axis at a time")
+    aligned = job.x.is_aligned(lanes) and job.y.is_aligned(lanes) and not job.inner % lanes
+    plan.require_size(aligned, f"the data is not in aligned runs of {lanes}")
+    planes, taps = PLANES if job.inner == 1 else 2, math.prod(axis.taps for axis in job.axes)
+    inner = ONE if job.inner == 1 else job.inner
+    counts = (
+        ceil_div(job.outer, planes),
+        *(axis.out for axis in job.axes),
+        ONE if inner == 1 else ceil_div(inner, lanes),
+    )
+    instructions = 10 * sum(axis.taps for axis in job.axes) + planes * (6 + lanes + taps * (2 + lanes * 2))
+    arguments = job.x, job.y, tuple(axis.for_kernel(plan, job.sums) for axis in job.axes), job.outer, inner, job.sums
+    traffic = job.traffic * (1 + 0.4 / (lanes * job.y.dtype.size))
+    launch_nest(
+        plan,
+        gpu,
+        gather_cells,
+        counts,
+        *arguments,
+        Fixed(lanes),
+        Fixed(planes),
+        instructions=instructions,
+        traffic=traffic,
+    )
+
+
+def _taps(axes: tuple[Taps, ...], places: list[Number]) -> Iterator[tuple[Number, Value | None]]:
+    """Each tap's cell within a plane, and its weight."""
+    if not axes:
+        yield 0, None
+        return
+    for offset, earlier in _taps(axes[:-1], places[:-1]):
+        axis = axes[-1]
+        for tap in range(axis.taps) if type(axis.taps) is Fixed else loop(axis.taps, unroll=True):
+            entry = tap * axis.out + places[-1]
+            weight = axis.weights and (axis.weights + entry).load()
+            yield offset * axis.size + (axis.cells + entry).load(), weight if earlier is None else earlier * weight
+
+
+def gather_cells(
+    _: Number,
+    nest: Nest,
+    x: Pointer,
+    y: Pointer,
+    axes: tuple[Taps, ...],
+    count: Number,
+    inner: Number,
+    dtype: DType,
+    lanes: int,
+    planes: int,
+) -> None:
+    sizes, outs = math.prod(axis.size for axis in axes) * inner, math.prod(axis.out for axis in axes) * inner
+    for group, *places, vector in nest.indices():
+        sources = [x + (minimum(group * planes + n, count - 1) * sizes + vector * lanes) for n in range(planes)]
+        totals = Variables([typed(0, dtype, lanes)] * planes)
+        for cell, weight in _taps(axes, places):
+            values = [(source + cell * inner).load(lanes) for source in sources]
+            totals.set(
+                values
+                if weight is None
+                else [add_tap(*pair, weight) for pair in zip(totals.get(), values, strict=True)]
+            )
+        cell = places[0] if len(axes) == 1 else places[0] * axes[1].out + places[1]
+        for n, total in enumerate(totals.get()):
+            store_sum(
+                y + ((group * planes + n) * outs + cell * inner + vector * lanes), total, group * planes + n < count
+            )

@@ -1,0 +1,131 @@
+"""The reduce skeleton's job, and the part of its kernel that both backends share."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from dnnops.kernels import functions
+from dnnops.kernels.language import Number, Pointer, Value, Variables, typed, where
+from dnnops.kernels.signature import Strided, map_leaves
+from dnnops.kernels.statistics import Fold
+from dnnops.planner.dtypes import DType
+from dnnops.planner.tensor import Tensor
+
+
+class Operand(NamedTuple):
+    """A tensor as a kernel sees it. Its last axis is contiguous if `dense`, and otherwise repeats one value."""
+
+    rows: Strided
+    dense: bool
+
+
+class ReduceJob(NamedTuple):
+    """Every tensor is a view of one shape, [*outer, segments, length].
+
+    The segments are reduced, and with `along` the last axis too. `results` repeat along whatever is reduced.
+    """
+
+    statistic: Any
+    dtype: DType  # of the sums
+    along: bool
+    inputs: tuple[Any, ...]  # x; or, if `combines`, the states of parts
+    results: tuple[Any, ...]  # the finished values, each or None; or, unless `finishes`, the state
+    output: Any = None  # statistic(x, *constants, *operands), for every cell
+    operands: tuple[Any, ...] = ()
+    combines: bool = False
+    finishes: bool = True
+
+    def mapped(self, function: Callable[[Tensor], Any]) -> ReduceJob:
+        return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, self)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor in (*self.inputs, *self.results, self.output, *self.operands) if tensor]
+
+    @property
+    def traffic(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self.inputs, self.output) if tensor)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.inputs[0].shape[:-2])
+
+    def for_kernel(self) -> ReduceJob:
+        return self.mapped(lambda tensor: Operand(Strided(tensor, tensor.strides[:-1]), bool(tensor.strides[-1])))
+
+
+class Cell(NamedTuple):
+    """One vector of a row."""
+
+    segment: Number
+    first: Number
+    lanes: int
+    mask: Number
+
+
+class Row(ABC):
+    """Reduces one row, or with several columns in a vector, several. A backend says how it is walked."""
+
+    widths: Sequence[int]  # the lanes that its cells come in
+    keeps_terms = False  # whether storing a costly term, and loading it again, beats computing it twice
+
+    def __init__(self, job: ReduceJob, outer: Sequence[Number], count: Number) -> None:
+        self.job, self.outer, self.count, self.has_kept = job, outer, count, False
+
+    @abstractmethod
+    def cells(self) -> Iterator[Cell]:
+        """Loop over the row."""
+
+    @abstractmethod
+    def total(self, fold: Fold, parts: Sequence[Value]) -> Value:
+        """The row's result, from a vector for each of `widths`."""
+
+    @abstractmethod
+    def result_cell(self) -> Cell: ...
+
+    def at(self, operand: Operand, cell: Cell) -> Pointer:
+        return operand.rows.at(*self.outer, cell.segment) + (cell.first if operand.dense else 0)
+
+    def read(self, operand: Operand, cell: Cell) -> Value:
+        mask = cell.mask if operand.dense or cell.mask is True or cell.mask.lanes == 1 else True
+        return self.at(operand, cell).load(cell.lanes if operand.dense else 1, mask).to(self.job.dtype)
+
+    def sweep(
+        self, folds: Sequence[Fold], terms: Callable[..., Sequence[Number]], keep: bool = False
+    ) -> tuple[Value, ...]:
+        job = self.job
+        keep = keep and self.keeps_terms and job.output is not None and job.output.rows.pointer.dtype is job.dtype
+        sums = {
+            lanes: Variables([typed(fold.identity(job.dtype), job.dtype, lanes) for fold in folds])
+            for lanes in self.widths
+        }
+        for cell in self.cells():
+            new, old = terms(*(self.read(operand, cell) for operand in job.inputs)), sums[cell.lanes].get()
+            mask = cell.mask if job.along or cell.mask is True or cell.mask.lanes == 1 else True  # columns do not mix
+            sums[cell.lanes].set([where(mask, fold.merge(a, b), a) for fold, a, b in zip(folds, old, new, strict=True)])
+            if keep:
+                self.at(job.output, cell).store(typed(new[0], job.dtype, cell.lanes), cell.mask)
+        self.has_kept = keep
+        parts = zip(*(variables.get() for variables in sums.values()), strict=True)
+        return tuple(self.total(fold, part) for fold, part in zip(folds, parts, strict=True))
+
+    def run(self) -> None:
+        job, statistic = self.job, self.job.statistic
+        if job.combines:
+            values = statistic.combine(functions, self.sweep)
+        else:
+            values = statistic.measure(functions, self.sweep, typed(self.count, job.dtype))
+        values = statistic.finish(functions, *values) if job.finishes else values
+        place = self.result_cell()
+        for result, value in zip(job.results, values, strict=False):
+            if result:
+                self.at(result, place).store(typed(value, job.dtype, place.lanes), place.mask)
+        if job.output:
+            formula, source = (statistic.from_kept, job.output) if self.has_kept else (statistic, job.inputs[0])
+            for cell in self.cells():
+                x, *operands = (self.read(operand, cell) for operand in (source, *job.operands))
+                y = formula(functions, x, *values[: statistic.shape.constants], *operands)
+                self.at(job.output, cell).store(typed(y, job.dtype, cell.lanes), cell.mask)

@@ -1,0 +1,88 @@
+"""Where each of a resize's outputs reads its input, and with what weights."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from dnnops.kernels.gather import Taps
+from dnnops.planner.dtypes import DType, int32
+from dnnops.planner.plan import Fixed, Plan
+
+TAPS = {"nearest": 1, "nearest-exact": 1, "linear": 2, "cubic": 4}
+
+
+def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
+    near, far = ((a + 2) * distance - (a + 3)) * distance**2 + 1, a * (((distance - 5) * distance + 8) * distance - 4)
+    return np.where(distance < 1, near, np.where(distance < 2, far, 0))
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """One axis, by PyTorch's conventions. Positions are exact fractions, so rounding never flips a tie."""
+
+    size: int
+    out: int
+    mode: str
+    step: Fraction  # input cells for each output
+    align_corners: bool
+    antialias: bool
+
+    @property
+    def taps(self) -> int:
+        return min(math.ceil(TAPS[self.mode] * max(self.step, 1)) + 1, self.size) if self.antialias else TAPS[self.mode]
+
+    @property
+    def is_nearest(self) -> bool:
+        return TAPS[self.mode] == 1
+
+    def tables(self) -> tuple[np.ndarray, np.ndarray]:
+        """The cells and the weights, each [taps, out]."""
+        half = self.mode != "nearest" and (self.antialias or not self.align_corners)
+        big = object if self.out * self.step.numerator > 1 << 60 else np.int64
+        doubled, unit = (2 * np.arange(self.out).astype(big) + half) * self.step.numerator, 2 * self.step.denominator
+        taps = np.arange(self.taps)[:, None]
+        if self.is_nearest:
+            return np.minimum(doubled // unit, self.size - 1).astype(np.int64)[None], np.ones((1, self.out))
+        doubled = doubled - half * self.step.denominator  # from the centre of the first cell
+        whole, part = (doubled // unit).astype(np.int64), (doubled % unit).astype(np.float64) / unit
+        widening = float(max(self.step, 1)) if self.antialias else 1
+        cells = whole + np.floor(part - TAPS[self.mode] / 2 * widening).astype(np.int64) + 1
+        cells = (np.maximum(cells, 0) if self.antialias else cells) + taps
+        distance = np.abs(cells - whole - part) / widening
+        weights = (
+            np.maximum(1 - distance, 0)
+            if self.mode == "linear"
+            else _cubic(distance, -0.5 if self.antialias else -0.75)
+        )
+        if self.antialias:  # the window is cut at the edges, where the plain filters repeat the edge cell
+            weights = weights * (cells < self.size)
+            weights /= np.where(weights.sum(0), weights.sum(0), 1)
+        return np.clip(cells, 0, self.size - 1), weights
+
+    def for_kernel(self, plan: Plan, dtype: DType, inner: int = 1) -> Taps:
+        """With `inner`, the tables name single elements, of cells that each have that many."""
+        size = self.taps * self.out * inner
+        cells = plan.constant(_Table(self, 0, int32, inner), int32, size)
+        weights = None if self.is_nearest else plan.constant(_Table(self, 1, dtype, inner), dtype, size)
+        return Taps(
+            self.size * inner, self.out * inner, self.taps if self.antialias else Fixed(self.taps), cells, weights
+        )
+
+
+@dataclass(frozen=True)
+class _Table:
+    sampling: Sampling
+    which: int
+    dtype: DType
+    inner: int
+
+    def pack(self, _: Any) -> np.ndarray:
+        table = self.sampling.tables()[self.which][..., None]
+        return (table.repeat(self.inner, 2) if self.which else table * self.inner + np.arange(self.inner)).astype(
+            self.dtype.name
+        )
