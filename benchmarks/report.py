@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import re
 import time
 from collections import defaultdict
@@ -15,7 +16,7 @@ FLOOR_SHARE = 0.85
 
 def parser(description):
     options = argparse.ArgumentParser(description=description)
-    options.add_argument("suites", nargs="*", default=["table", "random"], help="table, random or rare")
+    options.add_argument("suites", nargs="*", default=["table", "random"], help="table, random, rare or memory")
     options.add_argument("--only", default="", help="a regular expression for the cases to run")
     options.add_argument("--seed", type=int, default=0)
     options.add_argument("--rounds", type=int, default=5)
@@ -49,6 +50,7 @@ def row(suite, case, times, ratio, floor, target):
     """`times` holds each runner's median, and `ratio` the median of the fastest peer's time over ours."""
     peer = min((name for name in times if name != "dnnops"), key=times.get)
     ours = times["dnnops"]
+    target = math.inf if case.family == "other" else target  # those aim at the floor alone
     goal = min(ours * ratio, max(ours * ratio / target, floor / FLOOR_SHARE))
     result = {"suite": suite, "case": str(case), "family": case.family, "dtype": case.dtype, "times": times}
     print(

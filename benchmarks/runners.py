@@ -2,13 +2,12 @@
 
 import sys
 
-import numpy as np
 import torch
 import torch.nn.functional as TF
 
 import dnnops
-
-ALPHA = 0.5  # large enough that a wrong window would fail the check
+from benchmarks import onnx_models
+from benchmarks.workloads import ALPHA, lengths_of
 
 
 def data(case, device="cpu"):
@@ -24,32 +23,61 @@ def data(case, device="cpu"):
     if case.channels_last:
         x = x.movedim(1, -1).contiguous().movedim(-1, 1)
     outputs = case.shape[1] * options.get("m", 1)
-    shapes = {"prelu": [(outputs,)], "conv": [(outputs, 1, *[options.get("k")] * rank), (outputs,)]}.get(case.op, [])
-    return x, [torch.randn(shape, device=device, dtype=dtype) * 0.3 for shape in shapes]
-
-
-def lengths_of(case):
-    frames, batch, _ = case.shape
-    return [frames - row * frames // (2 * batch) for row in range(batch)] if "lengths" in case.options else None
+    shapes = {
+        "prelu": [(outputs,)],
+        "conv": [(outputs, 1, *[options.get("k")] * rank), (outputs,)],
+        "layer_norm": [case.shape[-1:]] * 2,
+        "rms_norm": [case.shape[-1:]],
+        "group_norm": [(outputs,)] * 2,
+        "batch_norm": [(outputs,)] * (2 if "training" in options else 4),
+    }
+    if case.op in ("add", "concat"):
+        return x, [torch.randn_like(x)]
+    return x, [torch.rand(shape, device=device, dtype=dtype) * 0.6 + 0.1 for shape in shapes.get(case.op, [])]
 
 
 def functional(case, F):
     """The case as a function of x and the weights, in `F`: torch.nn.functional or its drop-in."""
-    options, rank = case.options, len(case.shape) - 2
-    k, s, p, d = (options.get(name, 1) for name in "kspd")
-    if "to" in options:
-        op, arguments = getattr(F, f"adaptive_{case.op}_pool{rank}d"), (options["to"],)
-    elif case.op == "max":
-        op, arguments = getattr(F, f"max_pool{rank}d"), (k, s, p, d, False, "indices" in options)
-    elif case.op == "avg":
-        op, arguments = getattr(F, f"avg_pool{rank}d"), (k, s, p)
-    elif case.op == "lrn":
-        op, arguments = F.local_response_norm, (k, ALPHA, options.get("beta", 0.75))
-    elif case.op == "conv":
-        op, arguments = getattr(F, f"conv{rank}d"), (s, p, d, case.shape[1])
-    else:
-        op, arguments = F.prelu, ()
-    return lambda *arrays: op(*arrays, *arguments)
+    get, rank, ours = case.options.get, len(case.shape) - 2, F is not TF
+    k, s, p, d, axis = (get(name, 1) for name in [*"kspd", "axis"])
+    sizes, last = [int(size * get("x", 1)) for size in case.shape[2:]], torch.channels_last
+    if case.op in ("max", "avg", "conv"):
+        op = getattr(F, f"{'adaptive_' * bool(get('to'))}{case.op}{'_pool' * (case.op != 'conv')}{rank}d")
+        options = {"max": (k, s, p, d, False, bool(get("indices"))), "avg": (k, s, p), "conv": (s, p, d, case.shape[1])}
+        arguments = (get("to"),) if get("to") else options[case.op]
+        return lambda *arrays: op(*arrays, *arguments)
+    beta, groups, mode, smooths, width = (
+        get("beta", 0.75),
+        get("groups"),
+        get("mode"),
+        bool(get("antialias")),
+        case.shape[-1:],
+    )
+    sizes, order = tuple(sizes), "nchw" if case.channels_last else "nhwc"
+    return {
+        "lrn": lambda x: F.local_response_norm(x, k, ALPHA, beta),
+        "prelu": F.prelu,
+        "softmax": lambda x: F.softmax(x, axis),
+        "layer_norm": lambda x, weight, bias: F.layer_norm(x, width, weight, bias),
+        "rms_norm": lambda x, weight: F.rms_norm(x, width, weight, 1e-6),
+        "group_norm": lambda x, weight, bias: F.group_norm(x, groups, weight, bias),
+        "batch_norm": (lambda x, *affine: F.batch_norm(x, None, None, *affine, True))
+        if get("training")
+        else F.batch_norm,
+        "resize": lambda x: F.interpolate(x, sizes, mode=mode, antialias=smooths),
+        "gelu": F.gelu,
+        "relu": F.relu,
+        "shuffle": lambda x: F.channel_shuffle(x, groups),
+        "add": (lambda a, b: dnnops.binary(a, b, "add")) if ours else torch.add,
+        "concat": lambda *arrays: (dnnops.concat if ours else torch.cat)(arrays, axis),
+        "sum": (lambda x: dnnops.reduce(x, "sum", axis)) if ours else lambda x: x.sum(axis),
+        "quantize": (lambda x: dnnops.quantize(x, 0.03125))
+        if ours
+        else lambda x: (x * 32).round().clamp(-128, 127).char(),
+        "reorder": (lambda x: dnnops.reorder(x, order))
+        if ours
+        else lambda x: x.contiguous(memory_format=torch.contiguous_format if case.channels_last else last),
+    }[case.op]
 
 
 def shifted_lrn(case):
@@ -86,64 +114,13 @@ def with_dnnops(case, x, weights, convert=lambda tensor: tensor):
     return lambda: function(x, *weights)
 
 
-def onnx_model(case, x, weights):
-    """The case as one ONNX node, and its input. Channels-last data is transposed in the graph, for the peer to fold."""
-    from onnx import helper, numpy_helper
-
-    options, rank, x = case.options, x.ndim - 2, x.numpy()
-    if case.op == "lstm":
-        if set(options) - {"H", "lengths"}:
-            raise NotImplementedError("more than one ONNX node")
-        w, r, *biases = (part.view(4, -1, *part.shape[1:])[[0, 3, 1, 2]].flatten(0, 1) for part in weights.parameters())
-        weights = [w[None], r[None], torch.cat(biases)[None]] + [torch.tensor(lengths_of(case) or []).int()] * (
-            "lengths" in options
-        )
-        kind, attributes = "LSTM", {"hidden_size": options["H"]}
-    elif "to" in options:
-        if options["to"] != 1:
-            raise NotImplementedError("ONNX has no adaptive pooling")
-        kind, attributes = "GlobalAveragePool", {}
-    elif case.op == "lrn":
-        kind, attributes = "LRN", {"size": options["k"], "alpha": ALPHA, "beta": options.get("beta", 0.75)}
-    elif case.op == "prelu":
-        kind, attributes, weights = "PRelu", {}, [weights[0].view(-1, *[1] * rank)]
-    else:
-        attributes = {
-            "kernel_shape": [options["k"]] * rank,
-            "strides": [options["s"]] * rank,
-            "pads": [options["p"]] * 2 * rank,
-        }
-        attributes |= {"dilations": [options["d"]] * rank} if "d" in options else {}
-        kind, more = {"max": ("MaxPool", {}), "avg": ("AveragePool", {"count_include_pad": 1})}.get(
-            case.op, ("Conv", {"group": x.shape[1]})
-        )
-        attributes |= more
-    constants = [numpy_helper.from_array(weight.numpy(), f"w{n}") for n, weight in enumerate(weights)]
-    source, target, indices = (
-        "first" if case.channels_last else "x",
-        "result" if case.channels_last else "y",
-        ["indices"] * ("indices" in options),
-    )
-    nodes = [
-        helper.make_node(kind, [source, *(constant.name for constant in constants)], [target, *indices], **attributes)
-    ]
-    if case.channels_last:
-        x = np.moveaxis(x, 1, -1)
-        nodes.insert(0, helper.make_node("Transpose", ["x"], ["first"], perm=[0, rank + 1, *range(1, rank + 1)]))
-        nodes.append(helper.make_node("Transpose", ["result"], ["y"], perm=[0, *range(2, rank + 2), 1]))
-    element = helper.np_dtype_to_tensor_dtype(x.dtype)
-    outputs = [helper.make_tensor_value_info(name, element if name == "y" else 7, None) for name in ("y", *indices)]
-    graph = helper.make_graph(nodes, "case", [helper.make_tensor_value_info("x", element, x.shape)], outputs, constants)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8).SerializeToString(), x
-
-
 def with_onnxruntime(case, x, weights):
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 4
-    model, x = onnx_model(case, x, weights)
+    model, x = onnx_models.model(case, x, weights)
     session = onnxruntime.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
     return lambda: session.run(None, {"x": x})
 
@@ -154,7 +131,7 @@ def with_openvino(case, x, weights):
 
     if case.dtype == "float64":
         raise NotImplementedError("OpenVINO would compute in float32")
-    core, (model, x) = openvino.Core(), onnx_model(case, x, weights)
+    core, (model, x) = openvino.Core(), onnx_models.model(case, x, weights)
     settings = {
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "INFERENCE_PRECISION_HINT": "f32",
@@ -171,7 +148,9 @@ def first(result):
 def floor(case, x, result):
     """A copy that moves as many bytes as the case must, and the case's FLOPs."""
     y = first(result)
-    size = (x.nbytes + y.nbytes + 8 * y.numel() * ("indices" in case.options)) // 8
+    size = (
+        x.nbytes * (1 + (case.op in ("add", "concat"))) + y.nbytes + 8 * y.numel() * ("indices" in case.options)
+    ) // 8
     source, target = torch.rand(size, device=x.device), torch.empty(size, device=x.device)
     return lambda: target.copy_(source), case.flops(y.numel())
 
@@ -179,11 +158,7 @@ def floor(case, x, result):
 def check(name, case, result, expected):
     """Raise unless the first result agrees with PyTorch's."""
     result, expected = torch.as_tensor(first(result)), first(expected)
-    if (
-        case.channels_last
-        and result.is_contiguous()
-        and result.shape == expected.movedim(1, -1).shape != expected.shape
-    ):
+    if case.channels_last and name in ("onnxruntime", "openvino"):
         result = result.movedim(-1, 1)
     error = (result.reshape(expected.shape).float() - expected.float()).norm() / expected.float().norm()
     if not error < {"float16": 5e-3, "bfloat16": 3e-2}.get(case.dtype, 1e-4):

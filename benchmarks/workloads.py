@@ -4,10 +4,13 @@ import math
 import random
 from dataclasses import dataclass, field, replace
 
+ALPHA = 0.5  # LRN's: large enough that a wrong window would fail the check
+FAMILIES = ("pool", "lrn", "depthwise", "lstm", "softmax", "resize")
+
 
 @dataclass(frozen=True)
 class Case:
-    """`op` is max, avg, lrn, prelu, conv or lstm. `shape` is [N, C, *spatial], or [T, B, I] for an LSTM."""
+    """`op` is a name that `runners.functional` knows, or lstm. `shape` is mostly [N, C, *spatial], or [T, B, I] for an LSTM."""
 
     op: str
     shape: tuple
@@ -17,7 +20,8 @@ class Case:
 
     @property
     def family(self):
-        return {"max": "pool", "avg": "pool", "prelu": "depthwise", "conv": "depthwise"}.get(self.op, self.op)
+        family = {"max": "pool", "avg": "pool", "prelu": "depthwise", "conv": "depthwise"}.get(self.op, self.op)
+        return "norm" if family.endswith("_norm") else family if family in FAMILIES else "other"
 
     def __str__(self):
         options = " ".join(name if value is True else f"{name}{value}" for name, value in self.options.items())
@@ -34,6 +38,11 @@ class Case:
         if self.op == "lstm":
             return 8 * outputs * (self.shape[2] + self.options["H"])
         return 2 * outputs * self.options["k"] ** (len(self.shape) - 2) if self.op == "conv" else 0
+
+
+def lengths_of(case):
+    frames, batch, _ = case.shape
+    return [frames - row * frames // (2 * batch) for row in range(batch)] if "lengths" in case.options else None
 
 
 def window(op, shape, k, s=1, p=None, **more):
@@ -85,6 +94,48 @@ RARE_SEQUENCES = [
 ]
 
 
+MEMORY_BOUND = [
+    Case("softmax", (2048, 1000), {"axis": -1}),
+    Case("softmax", (100_000, 10), {"axis": -1}),
+    Case("softmax", (4, 500_000), {"axis": -1}),
+    Case("softmax", (4, 21, 160, 160), {"axis": 1}),
+    Case("layer_norm", (4096, 768)),
+    Case("layer_norm", (20_000, 96)),
+    Case("rms_norm", (512, 4096)),
+    Case("group_norm", (2, 320, 64, 64), {"groups": 32}),
+    Case("batch_norm", (16, 64, 56, 56), {"training": True}),
+    Case("batch_norm", (16, 64, 56, 56)),
+    Case("resize", (2, 64, 80, 80), {"mode": "bilinear", "x": 2}),
+    Case("resize", (2, 64, 80, 80), {"mode": "nearest", "x": 2}),
+    Case("resize", (1, 3, 512, 512), {"mode": "bicubic", "x": 1.5}),
+    Case("resize", (1, 3, 1080, 1920), {"mode": "bilinear", "x": 0.25, "antialias": True}),
+    Case("gelu", (1024, 3072)),
+    Case("relu", (1024, 3072)),
+    Case("add", (1024, 3072)),
+    Case("quantize", (1024, 3072)),
+    Case("sum", (1024, 3072), {"axis": 1}),
+    Case("sum", (1024, 3072), {"axis": 0}),
+    Case("concat", (8, 64, 56, 56), {"axis": 1}),
+    Case("shuffle", (8, 116, 56, 56), {"groups": 2}),
+    Case("reorder", (8, 100, 56, 56)),
+]
+
+
+def random_rows(rng):
+    """One case of each family that has a target against the peers."""
+    width, channels, side = int(2 ** rng.uniform(4, 13)), 8 * rng.randint(1, 40), rng.randint(9, 90)
+    rows, image = (
+        (int(2 ** rng.uniform(19, 22)) // width, width),
+        (max(2**21 // (channels * side**2), 1), channels, side, side + 1),
+    )
+    return [
+        Case("softmax", rows, {"axis": rng.choice([0, 1, 1])}),
+        Case("layer_norm", rows),
+        Case("group_norm", image, {"groups": 8}),
+        Case("resize", image, {"mode": rng.choice(["bilinear", "bicubic"]), "x": rng.choice([0.6, 1.3, 2])}),
+    ]
+
+
 def random_case(rng, op):
     if op == "lstm":
         hidden = int(64 * 2 ** rng.uniform(0, 4))
@@ -110,9 +161,15 @@ def suite(name, seed=0, scale=1):
         large, small, sequences = LARGE, SMALL, SEQUENCES
     elif name == "rare":
         large, small, sequences = RARE, [], RARE_SEQUENCES
+    elif name == "memory":
+        rng = random.Random(seed)
+        large, small, sequences = MEMORY_BOUND + random_rows(rng) + random_rows(rng), [], []
     else:
         rng = random.Random(seed)
         large = [random_case(rng, op) for op in ["max", "avg", "lrn", "prelu", "conv", "conv"] * 3]
         small, sequences = [], [random_case(rng, "lstm") for _ in range(8)]
     spatial = [replace(case, shape=(case.shape[0] * scale, *case.shape[1:])) for case in large] + small
-    return [replace(case, channels_last=last) for case in spatial for last in (False, True)] + sequences
+    layouts = [
+        replace(case, channels_last=last) for case in spatial for last in (False, True)[: 1 + (len(case.shape) > 2)]
+    ]
+    return layouts + sequences
