@@ -272,7 +272,7 @@ def matrix(tensor, addresses):
 
 class Simulator:
     name = identity = "simulated"
-    parallelism, transposes_rows = 16 * H100.processors, False
+    grain = H100.grain
 
     def __init__(self, gpu=H100):
         self.gpu, self.kernels = gpu, {}

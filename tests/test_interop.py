@@ -45,13 +45,15 @@ def test_each_operator_returns_the_callers_type(convert):
         lambda x, w: [dnnops.lrn(x, 3, alpha=1.0), dnnops.depthwise(x, w[:, 0, 0, 0], mode="prelu")],
         lambda x, w: [dnnops.reorder(dnnops.depthwise_conv(dnnops.reorder(x, "nChw4c"), w), "nchw")],
         lambda x, w: [dnnops.reorder(dnnops.pool(dnnops.reorder(x, "nhwc"), 2), "nchw")],
+        lambda x, w: [dnnops.resize(x, 7), dnnops.softmax(x, 1), dnnops.reduce(x, "sum"), dnnops.quantize(x, 0.125)],
+        lambda x, w: [dnnops.binary(x, 0, "gt"), dnnops.concat([x, x], 1), *dnnops.group_norm(x, 2, return_stats=True)],
         lambda x, w: dnnops.lstm(x[0, ...], cell, lengths=[6, 1, 2, 3, 4, 5, 6, 0, 2])[1],
     ]
     x, weight = convert(X), convert(WEIGHT)
     for call in calls * 2:  # the second round finds each plan cached
         for result, expected in zip(call(x, weight), call(X, WEIGHT), strict=True):
             assert (type(result), result.device) == (type(x), x.device)
-            np.testing.assert_allclose(on_host(result), expected, atol=1e-5)
+            np.testing.assert_allclose(on_host(result), expected, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
@@ -64,8 +66,9 @@ def test_jax_bfloat16_and_tracing(device):
     y = dnnops.pool(x.astype("bfloat16"), 3, stride=2)
     np.testing.assert_array_equal(y, POOLED.astype(y.dtype))
     np.testing.assert_array_equal(jax.jit(lambda x: dnnops.pool(x, 3, stride=2))(x), POOLED)
-    with pytest.raises(TypeError, match="immutable"):
-        dnnops.lrn(x, 3, out=x)
+    for write in (lambda: F.relu(x, True), lambda: F.batch_norm(x, x[0, :, 0, 0], x[1, :, 0, 0], training=True)):
+        with pytest.raises(TypeError, match="immutable"):
+            write()
 
 
 def unaligned(array):
@@ -121,6 +124,14 @@ def test_a_dense_input_is_not_copied():
     assert peak < y.nbytes + 4096
 
 
+def test_a_recycled_result_is_never_one_that_is_still_in_use():
+    x = np.ones(5 << 20, np.float32)
+    view = dnnops.binary(x, 1, "add")[::2]
+    address = dnnops.binary(x, 2, "add").ctypes.data
+    assert dnnops.binary(x, 3, "add").ctypes.data == address != view.ctypes.data
+    assert (view == 2).all()
+
+
 def test_changes_in_place_are_seen():
     x, weight, size = X.copy(), WEIGHT.copy(), [2, 2]
     before = dnnops.depthwise_conv(x, weight)
@@ -161,6 +172,7 @@ def test_autocast_gives_pytorchs_dtypes(device, dtype):
         needs_gpu()
     x, weight = torch.tensor(X).to(device, dtype), torch.tensor(WEIGHT, device=device)
     calls = [("conv2d", x, weight, None, 1, 0, 1, 6), ("prelu", x, weight[:, 0, 0, 0]), ("local_response_norm", x, 3)]
+    calls += [("softmax", x, 1), ("layer_norm", x, (12,)), ("softplus", x), ("interpolate", x, 5), ("gelu", x)]
     calls += [("local_response_norm", x[0], 3), ("max_pool3d", x, 2, 2, 0, 1, False, True)]
     calls += [
         (f"{kind}_pool{rank}d", x, 2) for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for rank in (2, 3)

@@ -1,14 +1,18 @@
 """Seeded random problems, with NaN and infinity in the data, through every candidate."""
 
+import math
+import os
 import random
 
 import pytest
 import torch
+import torch.nn.functional as TF
 
 import dnnops
+import dnnops.functional as F
 from tests import oracles
 
-SEEDS = range(12)
+SEEDS = range(int(os.environ.get("DNNOPS_TEST_SEEDS", 12)))
 
 
 def random_input(rng, place, shape, dtype=torch.float32):
@@ -60,3 +64,43 @@ def test_lrn(place, seed):
     size, options = rng.randint(1, 7), {"alpha": 0.7, "beta": rng.choice([0.75, 0.5, 1, 0.3]), "k": 1.5}
     options |= {"across": rng.choice(["channels", "space"]), "convention": rng.choice(["pytorch", "onnx"])}
     place.check(oracles.lrn(x, size, **options), dnnops.lrn, placed, size, **options, data_format=data_format)
+
+
+def random_rows(rng, place):
+    shape = [rng.choice([1, 2, 3, 8, 21]) for _ in range(rng.randint(3, 5))]
+    shape[rng.randrange(len(shape))] = rng.choice([1, 5, 64, 20_000 // math.prod(shape) + 1])
+    return *random_input(rng, place, shape), tuple(sorted(rng.sample(range(len(shape)), rng.randint(1, len(shape)))))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_reduce(place, seed):
+    rng = random.Random(300 + seed)
+    (x, placed, axes), name, keepdims = random_rows(rng, place), rng.choice(["sum", "max", "logsumexp"]), seed % 2 == 0
+    expected = getattr(torch, name.replace("max", "amax"))(x.double(), axes, keepdims)
+    place.check(expected, dnnops.reduce, placed, name, axes, keepdims=keepdims)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_softmax_and_layer_norm(place, seed):
+    x, placed, axes = random_rows(random.Random(400 + seed), place)
+    wide, shape = x.double(), [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
+    if seed % 2:
+        shifted = (wide - wide.amax(axes, True)).exp()
+        place.check(shifted / shifted.sum(axes, True), dnnops.softmax, placed, axes)
+        return
+    weight, centred = torch.linspace(-1, 1, math.prod(shape)).view(shape), wide - wide.mean(axes, True)
+    expected = centred / (centred.square().mean(axes, True) + 1e-5).sqrt() * weight
+    place.check(
+        expected, dnnops.layer_norm, placed, place.put(weight.view([x.shape[axis] for axis in axes])), axis=axes
+    )
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_resize(place, seed):
+    rng = random.Random(500 + seed)
+    torch.manual_seed(seed)
+    x = torch.randn(rng.randint(1, 3), rng.choice([1, 3, 19]), rng.randint(1, 40), rng.randint(2, 70))
+    size, mode = (rng.randint(1, 50), rng.randint(2, 50)), rng.choice(["bilinear", "bicubic"])
+    options = {"mode": mode, "align_corners": rng.random() < 0.5, "antialias": rng.random() < 0.5}
+    placed = place.put(x, rng.choice(["nchw", "nhwc", "nChw8c"]))
+    place.check(TF.interpolate(x.double(), size, **options), F.interpolate, placed, size, **options)

@@ -16,7 +16,7 @@ from dnnops.kernels.reduction import ReduceJob
 from dnnops.kernels.signature import Signature, word
 from dnnops.kernels.window import WindowJob
 from dnnops.planner.maps import MapJob
-from dnnops.planner.plan import Candidates, Plan, Runner
+from dnnops.planner.plan import Candidates, Grain, Plan, Runner
 from dnnops.planner.tensor import Tensor
 from dnnops.settings import available_cores
 
@@ -31,11 +31,10 @@ CANDIDATES: dict[type, Any] = {
 
 class CpuBackend:
     name = "cpu"
-    transposes_rows = True
 
     def __init__(self, threads: int, target: Target | None = None) -> None:
         self.machine = Machine(target or host(), threads, available_cores())
-        self.parallelism = 4 * self.machine.cores
+        self.grain = Grain(4 * self.machine.cores, 1 << 15, min(self.machine.cores << 18, 8 << 20), True)
         self.identity = f"{self.machine.target} on {self.machine.cores} cores"
 
     def candidates(self, job: Any) -> Candidates:

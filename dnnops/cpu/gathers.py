@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from dnnops.cpu.schedule import Machine, Nest, Task, launch_nest, prefetch, vector_emitter
-from dnnops.kernels.gather import GatherJob, Taps, add_tap, store_sum
+from dnnops.kernels.gather import GatherJob, Taps, add_tap, store_sum, taps_of
 from dnnops.kernels.language import (
     Number,
     Pointer,
@@ -34,18 +35,15 @@ def candidates(machine: Machine, job: GatherJob) -> Candidates:
     yield "permute within rows", functools.partial(_plan_lanes, machine, job)
 
 
-def _sums(job: GatherJob) -> DType:
-    if len(job.axes) > 1:
-        raise Decline("it takes one axis at a time")
-    return job.sums
-
-
 def _plan_rows(machine: Machine, job: GatherJob, plan: Plan) -> None:
-    dtype, axis = _sums(job), job.axes[0]
-    lanes, together = machine.target.lanes(dtype), ceil_div(RUN, job.inner)
-    counts = job.outer, ceil_div(axis.out, together), ceil_div(job.inner, RUN)
-    cycles = job.outer * axis.out * (8 + ceil_div(job.inner, lanes) * (1 + axis.taps * (2 if axis.antialias else 1)))
-    arguments = job.x, job.y, axis.for_kernel(plan, dtype), job.inner, together, dtype, Fixed(lanes)
+    if len(job.axes) > 1 and job.axes[0].antialias:
+        raise Decline("wide windows take one axis at a time")
+    lanes, together, outs = machine.target.lanes(job.sums), ceil_div(RUN, job.inner), [axis.out for axis in job.axes]
+    counts = job.outer, *outs[:-1], ceil_div(outs[-1], together), ceil_div(job.inner, RUN)
+    taps = math.prod(axis.taps for axis in job.axes) * (2 if job.axes[0].antialias else 1)
+    cycles = job.outer * math.prod(outs) * (4 + 2 * taps + ceil_div(job.inner, lanes) * (1 + taps))
+    axes = tuple(axis.for_kernel(plan, job.sums) for axis in job.axes)
+    arguments = job.x, job.y, axes, job.inner, together, job.sums, Fixed(lanes)
     launch_nest(plan, machine, blend_rows, counts, *arguments, cycles=cycles, traffic=job.traffic)
 
 
@@ -54,38 +52,35 @@ def blend_rows(
     nest: Nest,
     x: Pointer,
     y: Pointer,
-    axis: Taps,
+    axes: tuple[Taps, ...],
     inner: Number,
     together: Number,
     dtype: DType,
     lanes: int,
 ) -> None:
-    for outer, band, run in nest.indices(task):
-        for row in loop(band * together, minimum((band + 1) * together, axis.out)):
-
-            def tap(n: Number, outer: Number = outer, row: Number = row) -> tuple[Pointer, Value]:
-                entry = n * axis.out + row
-                return x + (outer * axis.size + (axis.cells + entry).load()) * inner, axis.weights and (
-                    axis.weights + entry
-                ).load()
-
-            taps = [tap(n) for n in range(axis.taps)] if type(axis.taps) is Fixed else None
-            stop, target = minimum(run * RUN + RUN, inner), y + (outer * axis.out + row) * inner
+    for outer, *places, band, run in nest.indices(task):
+        plane, stop = x + outer * math.prod(axis.size for axis in axes) * inner, minimum(run * RUN + RUN, inner)
+        line = outer * axes[0].out + places[0] if places else outer
+        for place in loop(band * together, minimum((band + 1) * together, axes[-1].out)):
+            hoisted = list(taps_of(axes, [*places, place])) if type(axes[0].taps) is Fixed else None
+            target = y + (line * axes[-1].out + place) * inner
             for first in loop(run * RUN, stop, lanes):
                 mask, total = first_lanes(stop - first, lanes), Variables([typed(0, dtype, lanes)])
                 prefetch(target + (first + RUN // 2), write=True)
-                for source, weight in taps or map(tap, loop(axis.taps)):
-                    value = (source + first).load(lanes, mask)
-                    total.set([add_tap(*total.get(), value, weight) if axis.weights else value])
-                store_sum(target + first, *total.get(), mask)
+                for cell, weight in hoisted or taps_of(axes, [place]):
+                    value = (plane + cell * inner + first).load(lanes, mask)
+                    total.set([value if weight is None else add_tap(total.get()[0], value, weight)])
+                store_sum(target + first, total.get()[0], mask)
 
 
 def _plan_lanes(machine: Machine, job: GatherJob, plan: Plan) -> None:
-    dtype, axis = _sums(job), job.axes[0]
+    if len(job.axes) > 1:
+        raise Decline("it takes one axis at a time")
+    dtype, axis = job.sums, job.axes[0]
     lanes = machine.target.lanes(dtype)
     plan.require_size(job.inner < lanes, "the rows fill a vector already")
     counts = ceil_div(job.outer, BAND), ceil_div(axis.out * job.inner, RUN)
-    loads = min(float(axis.step) + 0.6, lanes)
+    loads = axis.span(lanes) / lanes + 0.6
     cycles = (
         ceil_div(job.outer, ROWS) * ceil_div(axis.out * job.inner, lanes) * axis.taps * (10 + ROWS * (1 + 1.5 * loads))
     )

@@ -29,6 +29,7 @@ from dnnops.planner.tensor import Tensor
 
 RUN = 4096  # elements of a row in one unit of work
 STREAMING_BYTES = 48 << 20  # a larger job leaves nothing useful in the caches
+WIDE = 2
 JOINED_RUN = 1024
 TILE_RUN = 256  # the same, for tiles, whose rows all stay in the cache together
 
@@ -143,16 +144,16 @@ class _Row:
         operand = self.operands[place]
         return self.starts[place] + pixel * (self.rows.channels if operand.access == "dense" else operand.pixel)
 
-    def _read(self, place: int, pixel: Number, mask: Number) -> Value:
+    def _read(self, place: int, pixel: Number, mask: Number, lanes: int) -> Value:
         if place in self.repeated:
             return self.repeated[place]
         if self.operands[place].access == "dense":
-            return self._at(place, pixel).load(self.rows.lanes, mask)
+            return self._at(place, pixel).load(lanes, mask)
         return self._at(place, pixel).gather(self.offsets[place], mask)
 
-    def _result(self, pixel: Number, mask: Number) -> Value:
-        values = [self._read(place, pixel, mask) for place in range(1, len(self.operands))]
-        return typed(self.formula(functions, *values), self.starts[0].dtype.compute, self.rows.lanes)
+    def _result(self, pixel: Number, mask: Number, vectors: int = 1) -> Value:
+        values = [self._read(place, pixel, mask, vectors * self.rows.lanes) for place in range(1, len(self.operands))]
+        return typed(self.formula(functions, *values), self.starts[0].dtype.compute, vectors * self.rows.lanes)
 
     def _store(self, pixel: Number, mask: Number) -> None:
         if self.operands[0].access == "dense":
@@ -161,19 +162,24 @@ class _Row:
             self._at(0, pixel).scatter(self.offsets[0], self._result(pixel, mask), mask)
 
     def run(self, first: Number, last: Number) -> None:
-        lanes, size, start = self.rows.lanes, self.starts[0].dtype.size, first
-        if self.used is True and self.operands[0].access == "dense":
-            # Begin the whole vectors on a boundary, so that no store touches two cache lines.
+        lanes, start, done = self.rows.lanes, first, first
+        is_plain = self.used is True and all(operand.access != "strided" for operand in self.operands)
+        if is_plain and self.operands[0].access == "dense":
+            # Whole vectors begin on a boundary, so that no store touches two cache lines. Several at once hide the
+            # latency of a long formula.
+            size, wide = self.starts[0].dtype.size, WIDE * lanes
             gap = -vector_emitter().address(self._at(0, first)) & lanes * size - 1
-            start = minimum(first + where(last - first < 4 * lanes, 0, gap // size), last)
-            streams = (self.rows.streams != 0) & ((start - first) * size == gap)
-        else:
-            streams = False
+            start = minimum(first + where(last - first < wide, 0, gap // size), last)
+            streams, done = (self.rows.streams != 0) & ((start - first) * size == gap), last - (last - start) % wide
+            for pixel in loop(start, done, wide):
+                result = self._result(pixel, True, WIDE)
+                with when(streams):
+                    for part in range(0, wide, lanes):
+                        vector_emitter().stream(self._at(0, pixel) + part, shuffle([result], range(part, part + lanes)))
+                with when(~streams):
+                    self._at(0, pixel).store(result)
         whole = last - (last - start) % self.pixels
-        if streams is not False:
-            for pixel in loop(start, where(streams, whole, start), lanes):
-                vector_emitter().stream(self._at(0, pixel), self._result(pixel, True))
-        for pixel in loop(where(streams, whole, start), whole, self.pixels):
+        for pixel in loop(done, whole, self.pixels):
             self._store(pixel, self.used)
         for end in loop(where(start > first, 0, 1), where(whole < last, 2, 1)):
             pixel, count = where(end == 0, first, whole), where(end == 0, start - first, last - whole)

@@ -32,7 +32,7 @@ def _plan(machine: Machine, job: ReduceJob, vectors: int, plan: Plan) -> None:
     each = shape.effort + 2 * bool(job.output)
     if job.along:
         groups, cached = ONE, segments * length * size
-        unit = 25 * shape.sweeps * shape.states**0.5 + segments * (3 * passes + ceil_div(length, lanes) * each)
+        unit = 25 * shape.sweeps * shape.states**0.5 + segments * (6 * passes + ceil_div(length, lanes) * each)
         ahead = (
             max(length, LEAST_AHEAD_BYTES // size) if segments == 1 or passes == 1 else abs(job.inputs[0].strides[-3])
         )
@@ -58,7 +58,6 @@ def reduce_rows(
 
 
 class _Walk(Row):
-    keeps_terms = True
     segments: Number
     length: Number
     ahead: Number  # elements to the part of the input that comes next

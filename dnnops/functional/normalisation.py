@@ -29,7 +29,7 @@ def layer_norm(input: Any, normalized_shape: Any, weight: Any = None, bias: Any 
 
 
 def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Any:
-    return call(_LAYER_NORM, autocast(FLOAT32_ON_CUDA, input, weight, None, None), (normalized_shape, eps, False))
+    return call(_LAYER_NORM, (input, weight, None, None), (normalized_shape, eps, False))
 
 
 def group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:

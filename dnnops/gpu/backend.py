@@ -57,8 +57,6 @@ def _toolchain() -> str:
 
 
 class CudaBackend:
-    transposes_rows = False
-
     def __init__(self, number: int) -> None:
         checked(driver.cuInit(0))
         device = checked(driver.cuDeviceGet(number))
@@ -76,7 +74,7 @@ class CudaBackend:
             attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") // 4500,  # 90% of the double rate
         )
         self.name, self.identity = f"cuda:{number}", repr(self.gpu)
-        self.parallelism = 16 * self.gpu.processors
+        self.grain = self.gpu.grain
         self.context = checked(driver.cuDevicePrimaryCtxRetain(device))
         self._functions: dict[str, Any] = {}
 

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
 
 from dnnops.gpu.schedule import Gpu, Nest, launch_nest
-from dnnops.kernels.gather import GatherJob, Taps, add_tap, store_sum
+from dnnops.kernels.gather import GatherJob, Taps, add_tap, store_sum, taps_of
 from dnnops.kernels.geometry import ONE
-from dnnops.kernels.language import Number, Pointer, Value, Variables, loop, minimum, typed
+from dnnops.kernels.language import Number, Pointer, Variables, minimum, typed
 from dnnops.planner.dtypes import DType
 from dnnops.planner.layout import ceil_div
 from dnnops.planner.plan import Candidates, Decline, Fixed, Plan
 from dnnops.planner.tensor import ALIGNMENT
 
-PLANES = 4  # that a thread reads with one look at the tables
+PLANES = 8  # that a thread reads with one look at the tables
 
 
 def candidates(gpu: Gpu, job: GatherJob) -> Candidates:
@@ -36,7 +35,9 @@ def _plan(gpu: Gpu, job: GatherJob, lanes: int, plan: Plan) -> None:
         *(axis.out for axis in job.axes),
         ONE if inner == 1 else ceil_div(inner, lanes),
     )
-    instructions = 10 * sum(axis.taps for axis in job.axes) + planes * (6 + lanes + taps * (2 + lanes * 2))
+    instructions = 10 * sum(axis.taps for axis in job.axes) + planes * (
+        6 + lanes + taps * (2 + lanes * (2 if taps < 16 else 4))
+    )
     arguments = job.x, job.y, tuple(axis.for_kernel(plan, job.sums) for axis in job.axes), job.outer, inner, job.sums
     traffic = job.traffic * (1 + 0.4 / (lanes * job.y.dtype.size))
     launch_nest(
@@ -50,19 +51,6 @@ def _plan(gpu: Gpu, job: GatherJob, lanes: int, plan: Plan) -> None:
         instructions=instructions,
         traffic=traffic,
     )
-
-
-def _taps(axes: tuple[Taps, ...], places: list[Number]) -> Iterator[tuple[Number, Value | None]]:
-    """Each tap's cell within a plane, and its weight."""
-    if not axes:
-        yield 0, None
-        return
-    for offset, earlier in _taps(axes[:-1], places[:-1]):
-        axis = axes[-1]
-        for tap in range(axis.taps) if type(axis.taps) is Fixed else loop(axis.taps, unroll=True):
-            entry = tap * axis.out + places[-1]
-            weight = axis.weights and (axis.weights + entry).load()
-            yield offset * axis.size + (axis.cells + entry).load(), weight if earlier is None else earlier * weight
 
 
 def gather_cells(
@@ -81,7 +69,7 @@ def gather_cells(
     for group, *places, vector in nest.indices():
         sources = [x + (minimum(group * planes + n, count - 1) * sizes + vector * lanes) for n in range(planes)]
         totals = Variables([typed(0, dtype, lanes)] * planes)
-        for cell, weight in _taps(axes, places):
+        for cell, weight in taps_of(axes, places):
             values = [(source + cell * inner).load(lanes) for source in sources]
             totals.set(
                 values

@@ -5,31 +5,50 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from dnnops.gpu.schedule import Gpu, Launch, Nest, estimate
+from dnnops.gpu.schedule import HELD_CELLS, Gpu, Launch, Nest, estimate
 from dnnops.gpu.threads import BLOCK, WARP, Crowd, Divisor
 from dnnops.kernels.geometry import ONE
-from dnnops.kernels.language import Number, Value, fold_lanes, loop
-from dnnops.kernels.reduction import Cell, ReduceJob, Row
+from dnnops.kernels.language import Number, Pointer, Value, in_pairs, loop
+from dnnops.kernels.reduction import Cell, Operand, ReduceJob, Row
 from dnnops.kernels.statistics import Fold
 from dnnops.planner.layout import ceil_div
 from dnnops.planner.plan import Candidates, Fixed, Plan
 from dnnops.planner.tensor import ALIGNMENT
 
-BATCH = 4  # loads that a thread keeps in flight
+BATCH = 4  # loads that a thread keeps in flight, on a row that is too long to hold
+FEW_CELLS = 8
 RESIDENT_THREADS = 1536  # on a multiprocessor
 NEAR_BYTES, FAR_BYTES = 160 << 10, 240 << 10  # a multiprocessor's share of the first and the second cache
 
 
+class Walk(NamedTuple):
+    members: Number  # threads for each row
+    size: Number  # of a row, in vectors
+    vectors: Any  # in a segment, as a divisor; None if there is one segment
+    is_flat: bool  # the input and the output run on from each segment into the next
+    count: Number  # cells in a row
+    threads: Number  # only so that a huge grid gets 64-bit indices
+    lanes: int
+    held: int  # vectors that each thread loads once and keeps; 0 if it reads them again on every sweep
+
+
 def candidates(gpu: Gpu, job: ReduceJob) -> Candidates:
-    name, widest = "reduce along rows" if job.along else "reduce down columns", ALIGNMENT // job.inputs[0].dtype.size
-    if not job.combines:
-        yield f"{name} in vectors", functools.partial(_plan, gpu, job, min(widest, 8 if job.along else 4))
-    yield name, functools.partial(_plan, gpu, job, 1)
+    name, size = "reduce rows" if job.along else "reduce columns", job.inputs[0].dtype.size
+    lanes = 1 if job.combines else min(ALIGNMENT // size, 8 if job.along else 4)
+    holds = not job.combines and job.statistic.shape.sweeps > 1
+    if holds:
+        yield f"{name} held in registers, in vectors", functools.partial(_plan, gpu, job, lanes, HELD_CELLS // lanes)
+        yield f"{name} held in registers", functools.partial(_plan, gpu, job, 1, HELD_CELLS)
+    if holds and job.along and job.output:
+        yield f"{name} held in a few registers", functools.partial(_plan, gpu, job, 1, FEW_CELLS)
+    if lanes > 1 and (job.finishes or not holds):
+        yield f"{name} in vectors", functools.partial(_plan, gpu, job, lanes, 0)
+    yield name, functools.partial(_plan, gpu, job, 1, 0)
 
 
-def _plan(gpu: Gpu, job: ReduceJob, lanes: int, plan: Plan) -> None:
+def _plan(gpu: Gpu, job: ReduceJob, lanes: int, held: int, plan: Plan) -> None:
     (*outer, segments, length), shape, size = job.inputs[0].shape, job.statistic.shape, job.inputs[0].dtype.size
     dense = [tensor for tensor in job.tensors if tensor.strides[-1]]
     steps = [length, *(stride for tensor in dense for stride in tensor.strides[:-1])]
@@ -37,77 +56,97 @@ def _plan(gpu: Gpu, job: ReduceJob, lanes: int, plan: Plan) -> None:
     plan.require_size(aligned, f"the data is not in aligned runs of {lanes}")
     vectors, passes = ceil_div(length, lanes), shape.sweeps + bool(job.output)
     counts, cells = (*outer, ONE if job.along else vectors), segments * (vectors if job.along else 1)
-    rows = math.prod(counts)
+    plan.require_size(not held or cells <= BLOCK * held, "a row does not fit a block's registers")
+    rows, batch = math.prod(counts), held or BATCH
 
     def cost(members: int) -> float:
-        batches, beside = ceil_div(cells, members * BATCH), members if job.along else min(BLOCK // members, vectors)
-        meeting = (
-            (1 if job.along else lanes)
-            * shape.states
-            * (3 * members.bit_length() + 30 * (members > WARP or not job.along))
+        batches, beside = ceil_div(cells, members * batch), members if job.along else min(BLOCK // members, vectors)
+        meeting = 3 * members.bit_length() + 30 * (members > WARP or not job.along)
+        each = (
+            8 * (1 + bool(job.output) if held else passes) + 5 * len(job.operands) + lanes * (shape.effort + 2 * passes)
         )
-        instructions = (
-            40 + 15 * shape.states + meeting + batches * BATCH * (10 * passes + lanes * (shape.effort + 2 * passes))
+        instructions = 40 + shape.states * (15 + meeting * (1 if job.along else lanes)) + batches * batch * each
+        in_flight = (
+            0 if held else min(rows * members / gpu.processors, RESIDENT_THREADS) * cells / members * lanes * size
         )
-        held = min(rows * members / gpu.processors, RESIDENT_THREADS) * cells / members * lanes * size
-        again = (passes - 1) * job.inputs[0].nbytes * (1 if held > FAR_BYTES else 0.2 if held > NEAR_BYTES else 0.02)
-        scattered = max(128 / (min(beside * BATCH if job.along else beside, vectors) * lanes * size), 1) ** 0.4
-        traffic = (job.traffic + again) * (1 + 0.4 / (lanes * size)) * (1 if job.along and vectors <= 32 else scattered)
+        again = (passes - 1) * (1 if in_flight > FAR_BYTES else 0.4 if in_flight > NEAR_BYTES else 0.15 * (not held))
+        run = min(beside, vectors) * lanes * size  # bytes that a warp reads side by side
+        poorly = 1 + 0.4 / (lanes * size) + (8 if job.along else 32) / max(run, 16)
         return estimate(
-            gpu, rows * members, instructions, traffic * (1 + 0.3 / beside), batches * (1 + 0.3 * (passes - 1))
+            gpu, rows * members, instructions, (job.traffic + again * job.inputs[0].nbytes) * poorly, batches
         )
 
-    members = min((1 << n for n in range(BLOCK.bit_length())), key=cost)
-    count = segments * (length if job.along else 1)
-    arguments = (
-        Nest.of(counts),
-        job.for_kernel(),
-        Fixed(lanes),
-        members,
-        cells,
-        Divisor.of(vectors),
-        count,
-        rows * members,
+    members = min(
+        (n for n in (1 << n for n in range(BLOCK.bit_length())) if not held or n * held >= cells or n == BLOCK),
+        key=cost,
     )
+    is_flat = all(tensor.strides[-2] == length for tensor in (*job.inputs, job.output) if tensor)
+    divisor, count = (
+        Divisor.of(vectors) if job.along and job.inputs[0].strides[-2] else None,
+        segments * (length if job.along else 1),
+    )
+    walk = Walk(members, cells, divisor, is_flat and job.along, count, rows * members, Fixed(lanes), Fixed(held))
     schedule = Launch(ceil_div(rows * members, BLOCK), BLOCK * lanes * job.dtype.size)
-    plan.launch(reduce_rows, *arguments, schedule=schedule, cost=cost(members))
+    plan.launch(reduce_rows, Nest.of(counts), job.for_kernel(), walk, schedule=schedule, cost=cost(members))
 
 
-def reduce_rows(
-    _: Number,
-    nest: Nest,
-    job: ReduceJob,
-    lanes: int,
-    members: Number,
-    cells: Number,
-    vectors: Any,
-    count: Number,
-    __: Number,
-) -> None:
-    crowd = Crowd(nest.total, nest.divisors, members, adjacent=job.along)
-    row = _Walk(job, crowd.indices[:-1], count)
-    row.crowd, row.widths, row.size, row.vectors = crowd, (lanes,), cells, vectors
-    row.run()
+def reduce_rows(_: Number, nest: Nest, job: ReduceJob, walk: Walk) -> None:
+    (_Held if walk.held else _Streamed)(
+        job, walk, Crowd(nest.total, nest.divisors, walk.members, adjacent=job.along)
+    ).run()
 
 
-class _Walk(Row):
-    crowd: Crowd
-    size: Number  # in vectors
-    vectors: Any  # in a segment
+class _Streamed(Row):
+    def __init__(self, job: ReduceJob, walk: Walk, crowd: Crowd) -> None:
+        super().__init__(job, crowd.indices[:-1], walk.count)
+        self.walk, self.crowd, self.widths = walk, crowd, (1 if job.along else walk.lanes,)
+
+    def _cell(self, place: Number) -> Cell:
+        walk, mask = self.walk, (place < self.walk.size) & self.crowd.exists
+        if not self.job.along:
+            return Cell(place, self.crowd.indices[-1] * walk.lanes, walk.lanes, mask)
+        segment, vector = (place // walk.vectors, place % walk.vectors) if walk.vectors else (0, place)
+        return Cell(segment, vector * walk.lanes, walk.lanes, mask, place * walk.lanes)
+
+    def at(self, operand: Operand, cell: Cell) -> Pointer:
+        if self.walk.is_flat and any(operand is other for other in (*self.job.inputs, self.job.output)):
+            cell = cell._replace(segment=0, first=cell.flat)  # so that only the other operands need a division
+        return super().at(operand, cell)
 
     def cells(self) -> Iterator[Cell]:
-        crowd, (lanes,) = self.crowd, self.widths
-        for first in loop(crowd.member, self.size, crowd.members * BATCH):
-            for place in (first + n * crowd.members for n in range(BATCH)):
-                where = (place // self.vectors, place % self.vectors) if self.job.along else (place, crowd.indices[-1])
-                yield Cell(where[0], where[1] * lanes, lanes, (place < self.size) & crowd.exists)
+        for first in loop(self.crowd.member, self.walk.size, self.crowd.members * BATCH):
+            yield from (self._cell(first + n * self.crowd.members) for n in range(BATCH))
+
+    def condense(self, fold: Fold, term: Value) -> Value:
+        return in_pairs(fold.merge, [term[lane] for lane in range(term.lanes)]) if self.job.along else term
+
+    def can_keep(self) -> bool:
+        return False
 
     def total(self, fold: Fold, parts: Sequence[Value]) -> Value:
-        def merge(left: Sequence[Value], right: Sequence[Value]) -> tuple[Value]:
-            return (fold.merge(*left, *right),)
-
-        return self.crowd.combine(merge, fold_lanes(merge, tuple(parts)) if self.job.along else parts)[0]
+        return self.crowd.combine(lambda left, right: (fold.merge(*left, *right),), parts)[0]
 
     def result_cell(self) -> Cell:
-        lanes = 1 if self.job.along else self.widths[0]
-        return Cell(0, self.crowd.indices[-1] * lanes, lanes, self.crowd.is_first)
+        return Cell(0, self.crowd.indices[-1] * self.widths[0], self.widths[0], self.crowd.is_first)
+
+
+class _Held(_Streamed):
+    def __init__(self, job: ReduceJob, walk: Walk, crowd: Crowd) -> None:
+        super().__init__(job, walk, crowd)
+        self.held = [self._cell(crowd.member + n * crowd.members) for n in range(walk.held)]
+        self.values = {id(cell): Row.read(self, job.inputs[0], cell) for cell in self.held}
+
+    def cells(self) -> Iterator[Cell]:
+        return iter(self.held)
+
+    def read(self, operand: Operand, cell: Cell) -> Value:
+        return self.values[id(cell)] if operand is self.job.inputs[0] else super().read(operand, cell)
+
+    def can_keep(self) -> bool:
+        return True
+
+    def keep(self, cell: Cell, term: Value) -> None:
+        self.values[id(cell)] = term
+
+    def kept(self, cell: Cell) -> Value:
+        return self.values[id(cell)]

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from dnnops.gpu.threads import BLOCK, WARP, Divisor, block_index, thread_index, unravel
 from dnnops.kernels.language import Number, when
 from dnnops.planner.layout import ceil_div
-from dnnops.planner.plan import Plan
+from dnnops.planner.plan import Grain, Plan
 
 LAUNCH_US = 5.0
 CYCLES_PER_US = 1700
 WARP_INSTRUCTIONS_PER_CYCLE = 3.0  # that a multiprocessor sustains, of its peak of 4
+HELD_CELLS = 32  # of a row, that a thread keeps in registers
 LATENCY_US = 0.5  # of memory
 
 
@@ -24,6 +25,10 @@ class Gpu(NamedTuple):
     processors: int
     shared_bytes: int  # the most that one block can have
     bytes_per_us: int
+
+    @property
+    def grain(self) -> Grain:
+        return Grain(16 * self.processors, BLOCK * HELD_CELLS, 12 << 20, False)
 
 
 class Launch(NamedTuple):

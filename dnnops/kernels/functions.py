@@ -109,13 +109,12 @@ def _shift(dtype: DType) -> Value:
     return typed(1.5 * 2.0 ** _FORMATS[dtype].mantissa, dtype)
 
 
-def _split_exp(x: Value) -> tuple[Value, Value]:
-    """A whole number n and a small p such that exp(x) = 2**n * (1 + p)."""
+def _split_exp(x: Value) -> tuple[Value, Value, Value]:
+    """A whole number n, a small r, and a q near 1, such that exp(x) = 2**n * (1 + r * q)."""
     form = _FORMATS[x.dtype]
     n = fma(x, 1 / math.log(2), _shift(x.dtype)) - _shift(x.dtype)
     rest = fma(n, -form.ln2_low, fma(n, -form.ln2_high, x))
-    series = polynomial(rest, [1 / math.factorial(k) for k in range(2, form.exp_terms + 1)])
-    return n, fma(series, rest * rest, rest)
+    return n, rest, polynomial(rest, [1 / math.factorial(k) for k in range(1, form.exp_terms + 1)])
 
 
 def _power_of_two(n: Value) -> Value:
@@ -138,14 +137,14 @@ def _bound(x: Value, low: float, high: float) -> Value:
 
 @_hardware_first
 def exp(x: Value) -> Value:
-    n, p = _split_exp(_bound(x, *_FORMATS[x.dtype].exp_range))
-    return scaled_by_power_of_two(p + 1, n)
+    n, r, q = _split_exp(_bound(x, *_FORMATS[x.dtype].exp_range))
+    return scaled_by_power_of_two(fma(r, q, 1), n)
 
 
 def _expm1_in_range(x: Value) -> Value:
-    n, p = _split_exp(x)
+    n, r, q = _split_exp(x)
     scale = _power_of_two(n)
-    return fma(p, scale, scale - 1)
+    return fma(r * q, scale, scale - 1)
 
 
 def expm1(x: Value) -> Value:

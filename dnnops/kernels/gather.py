@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dnnops.kernels import functions
 from dnnops.kernels.formulas import saturate
-from dnnops.kernels.language import Number, Pointer, Value, fma, where
+from dnnops.kernels.language import Number, Pointer, Value, fma, loop, where
 from dnnops.planner.dtypes import DType
+from dnnops.planner.plan import Fixed
 
 
 class Taps(NamedTuple):
@@ -42,3 +44,16 @@ def add_tap(total: Value, value: Value, weight: Value) -> Value:
 
 def store_sum(target: Pointer, total: Value, mask: Number = True) -> None:
     target.store(saturate(functions, total, total.dtype, target.dtype), mask)
+
+
+def taps_of(axes: tuple[Taps, ...], places: list[Number]) -> Iterator[tuple[Number, Number]]:
+    """Each tap's cell within a plane, and its weight or None."""
+    if not axes:
+        yield 0, None
+        return
+    for offset, earlier in taps_of(axes[:-1], places[:-1]):
+        axis = axes[-1]
+        for tap in range(axis.taps) if type(axis.taps) is Fixed else loop(axis.taps, unroll=True):
+            entry = tap * axis.out + places[-1]
+            weight = axis.weights and (axis.weights + entry).load()
+            yield offset * axis.size + (axis.cells + entry).load(), weight if earlier is None else earlier * weight

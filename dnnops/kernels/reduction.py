@@ -64,13 +64,13 @@ class Cell(NamedTuple):
     first: Number
     lanes: int
     mask: Number
+    flat: Number = None  # its place in the whole row, if a backend has use for it
 
 
 class Row(ABC):
     """Reduces one row, or with several columns in a vector, several. A backend says how it is walked."""
 
-    widths: Sequence[int]  # the lanes that its cells come in
-    keeps_terms = False  # whether storing a costly term, and loading it again, beats computing it twice
+    widths: Sequence[int]  # the lanes of its running sums
 
     def __init__(self, job: ReduceJob, outer: Sequence[Number], count: Number) -> None:
         self.job, self.outer, self.count, self.has_kept = job, outer, count, False
@@ -86,6 +86,20 @@ class Row(ABC):
     @abstractmethod
     def result_cell(self) -> Cell: ...
 
+    def condense(self, fold: Fold, term: Value) -> Value:
+        """A cell's term, with as many lanes as one of the running sums."""
+        return term
+
+    def can_keep(self) -> bool:
+        """Whether a costly term can wait somewhere, so as not to be computed twice. By default that is the output."""
+        return self.job.output.rows.pointer.dtype is self.job.dtype
+
+    def keep(self, cell: Cell, term: Value) -> None:
+        self.at(self.job.output, cell).store(term, cell.mask)
+
+    def kept(self, cell: Cell) -> Value:
+        return self.read(self.job.output, cell)
+
     def at(self, operand: Operand, cell: Cell) -> Pointer:
         return operand.rows.at(*self.outer, cell.segment) + (cell.first if operand.dense else 0)
 
@@ -97,17 +111,21 @@ class Row(ABC):
         self, folds: Sequence[Fold], terms: Callable[..., Sequence[Number]], keep: bool = False
     ) -> tuple[Value, ...]:
         job = self.job
-        keep = keep and self.keeps_terms and job.output is not None and job.output.rows.pointer.dtype is job.dtype
+        keep = keep and job.output is not None and self.can_keep()
         sums = {
             lanes: Variables([typed(fold.identity(job.dtype), job.dtype, lanes) for fold in folds])
             for lanes in self.widths
         }
         for cell in self.cells():
-            new, old = terms(*(self.read(operand, cell) for operand in job.inputs)), sums[cell.lanes].get()
-            mask = cell.mask if job.along or cell.mask is True or cell.mask.lanes == 1 else True  # columns do not mix
-            sums[cell.lanes].set([where(mask, fold.merge(a, b), a) for fold, a, b in zip(folds, old, new, strict=True)])
+            new = [
+                typed(term, job.dtype, cell.lanes) for term in terms(*(self.read(part, cell) for part in job.inputs))
+            ]
             if keep:
-                self.at(job.output, cell).store(typed(new[0], job.dtype, cell.lanes), cell.mask)
+                self.keep(cell, new[0])
+            new = list(map(self.condense, folds, new))
+            mask = cell.mask if job.along or cell.mask is True or cell.mask.lanes == 1 else True  # columns do not mix
+            old = sums[new[0].lanes]
+            old.set([where(mask, fold.merge(a, b), a) for fold, a, b in zip(folds, old.get(), new, strict=True)])
         self.has_kept = keep
         parts = zip(*(variables.get() for variables in sums.values()), strict=True)
         return tuple(self.total(fold, part) for fold, part in zip(folds, parts, strict=True))
@@ -124,8 +142,9 @@ class Row(ABC):
             if result:
                 self.at(result, place).store(typed(value, job.dtype, place.lanes), place.mask)
         if job.output:
-            formula, source = (statistic.from_kept, job.output) if self.has_kept else (statistic, job.inputs[0])
+            formula = statistic.from_kept if self.has_kept else statistic
             for cell in self.cells():
-                x, *operands = (self.read(operand, cell) for operand in (source, *job.operands))
+                x = self.kept(cell) if self.has_kept else self.read(job.inputs[0], cell)
+                operands = [self.read(operand, cell) for operand in job.operands]
                 y = formula(functions, x, *values[: statistic.shape.constants], *operands)
                 self.at(job.output, cell).store(typed(y, job.dtype, cell.lanes), cell.mask)

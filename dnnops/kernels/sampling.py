@@ -40,6 +40,10 @@ class Sampling:
     def is_nearest(self) -> bool:
         return TAPS[self.mode] == 1
 
+    def span(self, outputs: int) -> float:
+        """About how many cells one tap of so many adjacent outputs ranges over."""
+        return float(self.step) * outputs
+
     def tables(self) -> tuple[np.ndarray, np.ndarray]:
         """The cells and the weights, each [taps, out]."""
         half = self.mode != "nearest" and (self.antialias or not self.align_corners)
@@ -72,6 +76,19 @@ class Sampling:
         return Taps(
             self.size * inner, self.out * inner, self.taps if self.antialias else Fixed(self.taps), cells, weights
         )
+
+
+class Interleaving(Sampling):
+    """A channel shuffle, as a resize to the same size."""
+
+    def __init__(self, size: int, groups: int) -> None:
+        super().__init__(size, size, "nearest", Fraction(groups), False, False)
+
+    def tables(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.arange(self.size).reshape(int(self.step), -1).T.reshape(1, -1), np.ones((1, self.size))
+
+    def span(self, outputs: int) -> float:
+        return self.size
 
 
 @dataclass(frozen=True)

@@ -143,7 +143,7 @@ class Moments(NamedTuple):
         return Shape(states=4, constants=3, sweeps=2, effort=4)
 
     def measure(self, xp: Any, sweep: Sweep, count: Number) -> tuple[Number, ...]:
-        share = 1 / count
+        share = _share(xp, count)
         mean, size = sweep([SUM, SUM], lambda x: [x * share, xp.abs(x) * share])
         return self._state(xp, sweep, count, mean, size, lambda distance, x: [distance(x), distance(x) * distance(x)])
 
@@ -153,7 +153,7 @@ class Moments(NamedTuple):
             return [weight * apart, weight * (apart * apart + within * within)]
 
         (count,) = sweep([SUM], lambda weight, *_: [weight])
-        share = 1 / count
+        share = _share(xp, count)
         mean, size = sweep(
             [SUM, SUM], lambda n, high, _, wide: [high * (n * share), (xp.abs(high) + wide) * (n * share)]
         )
@@ -167,8 +167,13 @@ class Moments(NamedTuple):
         mean = mean if self.centred else xp.zeros_like(size)
         distance = _Distance(mean * -0.5, xp.reciprocal(size))
         first, second = sweep([SUM, SUM], lambda *cell: terms(distance, *cell))
-        offset = first * (1 / count) if self.centred else mean
-        return count, mean, offset * size, xp.sqrt(xp.clip(second * (1 / count) - offset * offset, 0, None)) * size
+        offset = first * _share(xp, count) if self.centred else mean
+        return (
+            count,
+            mean,
+            offset * size,
+            xp.sqrt(xp.clip(second * _share(xp, count) - offset * offset, 0, None)) * size,
+        )
 
     def finish(self, xp: Any, count: Number, high: Number, low: Number, deviation: Number) -> tuple[Number, ...]:
         """Three constants for `__call__`, then the mean and the biased variance."""
@@ -181,6 +186,10 @@ class Moments(NamedTuple):
         y = (x * 0.5 + half_mean) * slope + offset  # halves cannot overflow when they are subtracted
         y = y * affine[0] if self.has_weight else y
         return y + affine[-1] if self.has_bias else y
+
+
+def _share(xp: Any, count: Number) -> Number:
+    return 1 / count if isinstance(count, int) else xp.reciprocal(count)
 
 
 class _Distance(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +10,16 @@ from typing import Any
 import numpy as np
 
 from dnnops.dispatch import call
+from dnnops.kernels.gather import GatherJob
+from dnnops.kernels.sampling import Interleaving
 from dnnops.ops import checks, references
 from dnnops.ops.elementwise import promoted
 from dnnops.planner import dtypes, maps
-from dnnops.planner.plan import Plan
+from dnnops.planner.plan import Decline, Plan
 from dnnops.planner.problem import Operator, Problem
 from dnnops.planner.tensor import COUNTING, Tensor
+
+LONGEST_TABLE = 1 << 14
 
 
 def concat(arrays: Sequence[Any], axis: int = 0, *, out: Any = None) -> Any:
@@ -100,17 +105,28 @@ class Shuffle(Problem):
         return (Tensor.dense(self.x.dtype, self.x.shape, self.x.layout),)
 
     def lower(self, plan: Plan, *outputs: Tensor) -> None:
+        ways = {"copy the groups": self._copy, "pick each cell by a table": self._pick}
+        plan.choose([(name, functools.partial(way, outputs[0])) for name, way in ways.items()], standby=True)
+
+    def _pick(self, y: Tensor, plan: Plan) -> None:
+        x, layout, size = self.x.as_bits(), self.x.layout, self.x.shape[self.axis]
+        if x.blocks or layout.order[-1] != self.axis or not (x.has_layout(layout) and y.has_layout(layout)):
+            raise Decline("it needs dense data whose innermost axis is the shuffled one")
+        plan.require_size(size <= LONGEST_TABLE, "the axis is long")
+        plan.solve(GatherJob(x, y.as_bits(), x.size // size, (Interleaving(size, self.groups),), 1, x.dtype.compute))
+
+    def _copy(self, output: Tensor, plan: Plan) -> None:
         axis, sizes, y = (
             self.axis,
             [self.groups, self.x.shape[self.axis] // self.groups],
-            maps.staged_unblocked(plan, outputs[0]),
+            maps.staged_unblocked(plan, output),
         )
         swapped = [*range(axis), axis + 1, axis, *range(axis + 2, y.rank + 1)]
         maps.copy(plan, y.split(axis, sizes[::-1]), maps.unblocked(plan, self.x).split(axis, sizes).permute(swapped))
-        maps.deliver(plan, outputs[0], y)
+        maps.deliver(plan, output, y)
 
     def reference(self, xp: Any, *arrays: Any) -> tuple[Any, ...]:
-        order = np.arange(self.x.shape[self.axis]).reshape(self.groups, -1).T.ravel()
+        order = Interleaving(self.x.shape[self.axis], self.groups).tables()[0][0]
         return (xp.take(arrays[0], references.beside(xp, order, arrays[0]), axis=self.axis),)
 
 

@@ -17,7 +17,7 @@ from dnnops.planner.tensor import Tensor
 
 # No running sum takes more than a few thousand terms, which keeps float32 accurate on rows of any length.
 LONGEST_ROW, LONGEST_COLUMN = 1 << 17, 1 << 11
-LEAST_PART, MOST_PART = 1 << 12, 1 << 15  # cells
+LEAST_PART = 1 << 12  # cells
 SHORT_ROW = 48
 TRANSPOSED_BYTES = 1 << 20
 
@@ -100,14 +100,13 @@ def _in_parts(job: ReduceJob, axes: Sequence[int], along: bool, plan: Plan) -> N
     last, others = x.rank - 1, [axis for axis in axes if axis != x.rank - 1]
     if not (last in axes if along else others):
         raise Decline("the last axis is not reduced" if along else "only the last axis is reduced")
-    cells = min(max(x.size // plan.backend.parallelism, LEAST_PART), MOST_PART)
+    cells = min(max(x.size // plan.backend.grain.pieces, LEAST_PART), plan.backend.grain.row_cells)
     cut = max(others, key=x.shape.__getitem__) if others and not (along and x.shape[last] > cells) else last
     run = 1 if cut == last else x.shape[last] if along else min(abs(x.strides[cut]), 128)
     # Narrow columns would waste most of a vector, so several rows lie side by side, as parts of their own.
     spread = 64 if not along and run < 16 and x.shape[cut] >= 1024 else 1
-    pieces = _pieces(
-        x.shape[cut], min(max(cells // (run * spread), 2 if along else 32), MOST_PART if cut == last else 512), spread
-    )
+    wanted = max(cells // (run * spread), 1 + job.combines if along else 32)
+    pieces = _pieces(x.shape[cut], wanted if cut == last else min(wanted, 512), spread)
     state_shape = kept_shape(x.shape, [last] * along)
     state_shape[cut] = sum(parts * interleaved for parts, _, interleaved in pieces)
     plan.require_size(
@@ -143,7 +142,7 @@ def _in_parts(job: ReduceJob, axes: Sequence[int], along: bool, plan: Plan) -> N
 def _transposed(job: ReduceJob, axes: Sequence[int], plan: Plan) -> None:
     """A short row fills little of a vector, and ends in a slow sum across its lanes. As columns, rows do neither."""
     x = job.inputs[0]
-    if x.rank != 2 or list(axes) != [1] or not plan.backend.transposes_rows:
+    if x.rank != 2 or list(axes) != [1] or not plan.backend.grain.transposes_rows:
         raise Decline("it is for a matrix's rows, on a CPU")
     plan.require_size(x.shape[1] <= SHORT_ROW, "the rows are long")
     rows = ceil_div(

@@ -19,7 +19,8 @@ from dnnops.planner.layout import Layout, ceil_div
 from dnnops.planner.plan import Decline, Plan
 from dnnops.planner.tensor import Tensor
 
-PASS_BYTES = 8 << 20  # the most scratch that a pass takes, unless one plane needs more
+SPARE_BYTES = 14 << 20  # the most scratch between passes, unless one plane needs more
+MOST_ROUNDS = 64  # of passes, while that scratch allows: each adds to the time that planning takes
 SEPARABLE_TAPS = 64  # below this, a register tile shares as much as separate passes would
 
 Build = Callable[..., None]
@@ -81,7 +82,7 @@ def _separate(plan: Plan, job: WindowJob) -> None:
         reducer = job.reducer if part.place == sliding[0] else job.reducer.for_partial_results()
         single = WindowJob(part.x, part.y, None, part.outer, (UNIT, UNIT, job.axes[part.place]), part.inner, reducer)
         epilogue = job.epilogue._replace(operands=tuple(map(part.planes_of, job.epilogue.operands)))
-        plan.require_size(plan.scratch_bytes - before <= job.y.nbytes + 2 * PASS_BYTES, "it needs too much scratch")
+        plan.require_size(plan.scratch_bytes - before <= job.y.nbytes + SPARE_BYTES, "it needs too much scratch")
         plan.solve(single._replace(epilogue=epilogue) if part.place == sliding[-1] else single)
 
 
@@ -103,7 +104,8 @@ def passes(plan: Plan, job: WindowJob | GatherJob, order: Sequence[int], dtype: 
         for done in range(len(order) + 1)
     ]
     cells = [math.prod(sizes) * job.inner for sizes in stages[1:-1]]
-    planes = ceil_div(job.outer, ceil_div(job.outer, max(PASS_BYTES // (max(cells) * dtype.size), 1)))
+    room = min(max(plan.backend.grain.pass_bytes, job.traffic // MOST_ROUNDS), SPARE_BYTES // len(cells))
+    planes = ceil_div(job.outer, ceil_div(job.outer, max(room // (max(cells) * dtype.size), 1)))
     with plan.scope():
         buffers = [plan.scratch(dtype, [planes * size]) for size in cells]
         for first in range(0, job.outer, planes):

@@ -43,11 +43,19 @@ class Packing(Protocol):
     def pack(self, weights: Any) -> np.ndarray: ...
 
 
+class Grain(NamedTuple):
+    """The sizes that a backend likes its work cut into."""
+
+    pieces: int  # enough to keep it busy
+    row_cells: int  # the longest part of a row that it reduces in its fastest memory
+    pass_bytes: int  # of scratch between two passes, so that the second finds it in a cache
+    transposes_rows: bool  # whether a reduction over short rows is worth transposing
+
+
 class Backend(Protocol):
     name: str
     identity: str  # tells apart any two devices whose timings may differ
-    parallelism: int  # about how many pieces of work keep it busy
-    transposes_rows: bool  # whether a reduction over short rows is worth transposing
+    grain: Grain
 
     def candidates(self, job: Any) -> Candidates:
         """The ways in which this backend can run `job`."""
