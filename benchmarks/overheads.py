@@ -8,6 +8,7 @@ import tempfile
 
 import torch
 
+import dnnops
 from benchmarks import report, runners
 from benchmarks.workloads import Case, lstm, window
 
@@ -19,6 +20,10 @@ TINY = [
     Case("prelu", SHAPE),
     window("conv", SHAPE, 3),
     lstm(2, 1, 8, 8),
+    Case("softmax", SHAPE, {"axis": 1}),
+    Case("layer_norm", SHAPE),
+    Case("resize", SHAPE, {"mode": "bilinear", "x": 2}),
+    Case("add", SHAPE),
 ]
 START_UP = """
 import time, numpy, {library} as xp
@@ -32,7 +37,7 @@ print(imported - start, time.perf_counter() - imported)
 """
 FIRST_CALLS = {
     "pool": "dnnops.pool(x, 3)",
-    "depthwise_conv": "dnnops.depthwise_conv(x, x[0, :, None, :5, :5].copy())",
+    "group_norm": "dnnops.group_norm(x, 4)",
     "lstm": "dnnops.lstm(x[0], dnnops.LSTMWeights(numpy.ones((512, 32)), numpy.ones((512, 128))))",
 }
 
@@ -52,6 +57,17 @@ def tiny_calls(device, library):
             runners.with_dnnops(case, *data, library.asarray),
         )
         print(f"{case!s:32}" + "".join(f"{best(run, finish):9.1f}" for run in runs))
+
+
+def against_the_array_library(device, xp):
+    x, finish = xp.ones(SHAPE, "float32"), torch.cuda.synchronize if device == "cuda" else lambda: None
+    for name, theirs, ours in [
+        ("exp", lambda: xp.exp(x), lambda: dnnops.eltwise(x, "exp")),
+        ("add", lambda: x + x, lambda: dnnops.binary(x, x, "add")),
+        ("sum", lambda: x.sum(1), lambda: dnnops.reduce(x, "sum", 1)),
+        ("concat", lambda: xp.concatenate([x, x]), lambda: dnnops.concat([x, x])),
+    ]:
+        print(f"tiny {name}: {best(theirs, finish):.1f} us in {xp.__name__}, {best(ours, finish):.1f} us in dnnops")
 
 
 def start_up(library):
@@ -81,6 +97,7 @@ def main():
     device = parser.parse_args().device
     library = __import__("numpy" if device == "cpu" else "cupy")
     tiny_calls(device, library)
+    against_the_array_library(device, library)
     start_up(library)
     if device == "cpu":
         mixed_with_pytorch()

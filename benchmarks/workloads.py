@@ -10,7 +10,7 @@ FAMILIES = ("pool", "lrn", "depthwise", "lstm", "softmax", "resize")
 
 @dataclass(frozen=True)
 class Case:
-    """`op` is a name that `runners.functional` knows, or lstm. `shape` is mostly [N, C, *spatial], or [T, B, I] for an LSTM."""
+    """`op` is a name that `runners.functional` knows, or lstm. `shape` is x's."""
 
     op: str
     shape: tuple

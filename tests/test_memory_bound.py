@@ -183,6 +183,15 @@ def test_select_and_integer_arithmetic(place):
     assert (dnnops.reduce(b, "sum").item(), dnnops.reduce(a, "min").item()) == (204, -100)
 
 
+def test_numbers_and_int64(place):
+    big = place.put(torch.tensor([-2, 2**62 + 1]))
+    assert F.relu(big).tolist() == [0, 2**62 + 1] and F.hardtanh(big).tolist() == [-1, 1]
+    assert dnnops.binary(big, big, "sub").tolist() == [0, 0] and dnnops.binary(big, 2, "add").tolist() == [0, 2**62 + 3]
+    tenth = place.put(torch.tensor([0.1], dtype=torch.float16))
+    assert dnnops.binary(tenth, 0.1, "eq").item()
+    assert [dnnops.binary(tenth, zero, "div").item() for zero in (0.0, -0.0)] == [torch.inf, -torch.inf]
+
+
 def test_conversions_round_and_saturate(place):
     x = place.put(torch.tensor([2.5, -3.5, 3e9, -torch.inf, torch.nan]))
     assert dnnops.reorder(x, dtype="int32").tolist() == [2, -4, 2**31 - 1, -(2**31), 0]

@@ -30,6 +30,7 @@ def _plan(machine: Machine, job: ReduceJob, vectors: int, plan: Plan) -> None:
     (*outer, segments, length), shape = job.inputs[0].shape, job.statistic.shape
     lanes, size, passes = machine.target.lanes(job.dtype), job.inputs[0].dtype.size, shape.sweeps + bool(job.output)
     each = shape.effort + 2 * bool(job.output)
+    groups: int
     if job.along:
         groups, cached = ONE, segments * length * size
         unit = 25 * shape.sweeps * shape.states**0.5 + segments * (6 * passes + ceil_div(length, lanes) * each)

@@ -6,28 +6,26 @@ from typing import Any
 
 from dnnops.dispatch import call
 from dnnops.functional.common import FLOAT32_ON_CUDA, autocast
+from dnnops.kernels.formulas import Activation, Typed
 from dnnops.ops import checks
-from dnnops.ops.elementwise import Mapped, activated
-from dnnops.planner.dtypes import FLOATS, float32
+from dnnops.ops.elementwise import CLAMPS, Mapped, activated
+from dnnops.planner.dtypes import float32
 from dnnops.planner.problem import Operator
 from dnnops.planner.tensor import Tensor
 
 
 def _check(x: Tensor, name: str, *parameters: Any) -> Mapped:
-    if name == "clip" and checks.real(parameters[0], "min_val", finite=False) > checks.real(
-        parameters[1], "max_val", finite=False
-    ):
-        raise ValueError(f"min_val must not exceed max_val, got {parameters}")
     if name == "gelu":
-        name, parameters = (
-            {"none": name, "tanh": "gelu_tanh"}[checks.one_of(parameters[0], "approximate", ("none", "tanh"))],
-            (),
-        )
+        is_exact = checks.one_of(parameters[0], "approximate", ("none", "tanh")) == "none"
+        name, parameters = "gelu" if is_exact else "gelu_tanh", ()
+    if name in ("sigmoid", "tanh") and x.dtype.kind in "iub":  # PyTorch promotes for these two
+        return Mapped.checked(name, Typed(Activation(name), float32, float32), x)
+    if name not in CLAMPS:
+        checks.dtype_among(x, "input")
     problem = activated(x, name, *parameters)
-    if x.dtype in FLOATS or name in ("relu", "relu6", "clip"):
-        return problem
-    checks.dtype_among(x, "input", [x.dtype] if name in ("sigmoid", "tanh") else FLOATS)
-    return Mapped.checked(name, problem.formula._replace(result=float32), x)  # as PyTorch, which promotes these two
+    if name == "clip" and parameters[0] > parameters[1]:
+        raise ValueError(f"min_val must not exceed max_val, got {parameters}")
+    return problem
 
 
 _ACTIVATE = Operator(("input",), _check)

@@ -36,7 +36,7 @@ def _plan(gpu: Gpu, job: GatherJob, lanes: int, plan: Plan) -> None:
         ONE if inner == 1 else ceil_div(inner, lanes),
     )
     instructions = 10 * sum(axis.taps for axis in job.axes) + planes * (
-        6 + lanes + taps * (2 + lanes * (2 if taps < 16 else 4))
+        6 + lanes + taps * (2 + lanes * (2 if taps < 16 else 7))
     )
     arguments = job.x, job.y, tuple(axis.for_kernel(plan, job.sums) for axis in job.axes), job.outer, inner, job.sums
     traffic = job.traffic * (1 + 0.4 / (lanes * job.y.dtype.size))

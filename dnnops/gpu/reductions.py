@@ -63,7 +63,9 @@ def _plan(gpu: Gpu, job: ReduceJob, lanes: int, held: int, plan: Plan) -> None:
         batches, beside = ceil_div(cells, members * batch), members if job.along else min(BLOCK // members, vectors)
         meeting = 3 * members.bit_length() + 30 * (members > WARP or not job.along)
         each = (
-            8 * (1 + bool(job.output) if held else passes) + 5 * len(job.operands) + lanes * (shape.effort + 2 * passes)
+            8 * (1 + bool(job.output) if held else passes)
+            + (12 if held > FEW_CELLS and segments > 1 else 5) * len(job.operands)
+            + lanes * (shape.effort + 2 * passes)
         )
         instructions = 40 + shape.states * (15 + meeting * (1 if job.along else lanes)) + batches * batch * each
         in_flight = (
@@ -71,10 +73,12 @@ def _plan(gpu: Gpu, job: ReduceJob, lanes: int, held: int, plan: Plan) -> None:
         )
         again = (passes - 1) * (1 if in_flight > FAR_BYTES else 0.4 if in_flight > NEAR_BYTES else 0.15 * (not held))
         run = min(beside, vectors) * lanes * size  # bytes that a warp reads side by side
-        poorly = 1 + 0.4 / (lanes * size) + (8 if job.along else 32) / max(run, 16)
-        return estimate(
-            gpu, rows * members, instructions, (job.traffic + again * job.inputs[0].nbytes) * poorly, batches
+        poorly = 1 + 0.4 / (lanes * size) + 10 / max(run, 32) + max(16 / run - 1, 0) * min(length * size / 64, 1)
+        traffic, rounds = (
+            (job.traffic + again * job.inputs[0].nbytes) * poorly,
+            batches * (1 if held else 0.3 + 0.7 * passes),
         )
+        return estimate(gpu, rows * members, instructions, traffic, rounds)
 
     members = min(
         (n for n in (1 << n for n in range(BLOCK.bit_length())) if not held or n * held >= cells or n == BLOCK),

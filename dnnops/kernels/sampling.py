@@ -34,7 +34,11 @@ class Sampling:
 
     @property
     def taps(self) -> int:
-        return min(math.ceil(TAPS[self.mode] * max(self.step, 1)) + 1, self.size) if self.antialias else TAPS[self.mode]
+        return (
+            min(math.ceil(TAPS[self.mode] * max(self.step, Fraction(1))) + 1, self.size)
+            if self.antialias
+            else TAPS[self.mode]
+        )
 
     @property
     def is_nearest(self) -> bool:
@@ -54,7 +58,7 @@ class Sampling:
             return np.minimum(doubled // unit, self.size - 1).astype(np.int64)[None], np.ones((1, self.out))
         doubled = doubled - half * self.step.denominator  # from the centre of the first cell
         whole, part = (doubled // unit).astype(np.int64), (doubled % unit).astype(np.float64) / unit
-        widening = float(max(self.step, 1)) if self.antialias else 1
+        widening = float(max(self.step, Fraction(1))) if self.antialias else 1
         cells = whole + np.floor(part - TAPS[self.mode] / 2 * widening).astype(np.int64) + 1
         cells = (np.maximum(cells, 0) if self.antialias else cells) + taps
         distance = np.abs(cells - whole - part) / widening

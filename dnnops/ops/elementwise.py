@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dnnops.dispatch import call
-from dnnops.kernels.formulas import ACTIVATIONS, BINARY, PREDICATES, Binary, Prelu, Typed, WeightedSum
+from dnnops.kernels.formulas import ACTIVATIONS, BINARY, PREDICATES, Activation, Binary, Prelu, Typed, WeightedSum
 from dnnops.ops import checks, references
 from dnnops.planner import dtypes, maps
 from dnnops.planner.dtypes import DType
@@ -20,12 +21,13 @@ from dnnops.planner.problem import Operator, Problem
 from dnnops.planner.tensor import Tensor
 
 ALIASES = {"logistic": "sigmoid", "gelu_erf": "gelu", "clip_v2": "clip"}
-ARITHMETIC = (*dtypes.FLOATS, dtypes.int8, dtypes.uint8, dtypes.int16, dtypes.uint16, dtypes.int32)
+ARITHMETIC = (*dtypes.FLOATS, dtypes.int8, dtypes.uint8, dtypes.int16, dtypes.uint16, dtypes.int32, dtypes.uint32)
+CLAMPS = ("relu", "relu6", "clip")
 MOST_TERMS = 8  # in one kernel of a sum
-_SCALARS = frozenset([int, float, bool])
+NUMBERS = (int, float, np.generic)
 
 
-def eltwise(x: Any, algorithm: str, alpha: float | None = None, beta: float | None = None, *, out: Any = None) -> Any:
+def eltwise(x: Any, algorithm: str, alpha: Any = None, beta: Any = None, *, out: Any = None) -> Any:
     """One function of each cell, such as "gelu", or "clip" with bounds `alpha` and `beta`.
 
     An integer `x` is computed as a float, then rounded half to even and saturated.
@@ -34,21 +36,27 @@ def eltwise(x: Any, algorithm: str, alpha: float | None = None, beta: float | No
 
 
 def binary(a: Any, b: Any, algorithm: str, *, condition: Any = None, out: Any = None) -> Any:
-    """One function of two arrays that broadcast together. Either may be a Python number.
+    """One function of two arrays that broadcast together. Either may be a number.
 
     "add", "sub", "mul", "div", "max", "min" and "squared_difference" give the wider of the two types, and saturate
-    integers. "ge", "gt", "le", "lt", "eq" and "ne" give booleans. "select" gives a where `condition`, and else b.
+    integers of up to 32 bits. "ge", "gt", "le", "lt", "eq" and "ne" give booleans. "select" gives a where
+    `condition`, and b elsewhere.
     """
-    if type(b) in _SCALARS and type(a) not in _SCALARS:
-        return call(BINARY_OP, (a, None, condition, out), (algorithm, None, b, type(b) is float))
-    if type(a) in _SCALARS and type(b) not in _SCALARS:
-        return call(BINARY_OP, (b, None, condition, out), (algorithm, a, None, type(a) is float))
+    if isinstance(b, NUMBERS) and not isinstance(a, NUMBERS):
+        return call(BINARY_OP, (a, None, condition, out), (algorithm, None, b, _float_sign(b)))
+    if isinstance(a, NUMBERS) and not isinstance(b, NUMBERS):
+        return call(BINARY_OP, (b, None, condition, out), (algorithm, a, None, _float_sign(a)))
     return call(BINARY_OP, (a, b, condition, out), (algorithm, None, None, False))
+
+
+def _float_sign(number: Any) -> float:
+    """Zero for an integer. It tells apart the equal numbers that give different results: 0, 0.0 and -0.0."""
+    return math.copysign(1, number) if isinstance(number, float | np.floating) else 0
 
 
 def prelu(x: Any, slope: Any, *, out: Any = None) -> Any:
     """x where x >= 0, and x * slope elsewhere. `slope` broadcasts against x as in NumPy."""
-    if type(slope) in _SCALARS:
+    if isinstance(slope, NUMBERS):
         return eltwise(x, "leaky_relu", slope, out=out)
     return call(PRELU, (x, slope, out), ())
 
@@ -109,7 +117,6 @@ def promoted(tensors: Sequence[Tensor]) -> DType:
 
 
 def check_eltwise(x: Tensor, algorithm: Any, alpha: Any, beta: Any) -> Mapped:
-    checks.dtype_among(x, "x", ARITHMETIC)
     name = "leaky_relu" if algorithm == "relu" and alpha else ALIASES.get(algorithm, algorithm)
     defaults = ACTIVATIONS[checks.one_of(name, "algorithm", (*ACTIVATIONS, *ALIASES))].defaults
     if any((alpha, beta)[len(defaults) :]):
@@ -119,13 +126,17 @@ def check_eltwise(x: Tensor, algorithm: Any, alpha: Any, beta: Any) -> Mapped:
 
 
 def activated(x: Tensor, *activation: Any) -> Mapped:
+    name, *parameters = checked = checks.activation(activation, "algorithm")
+    if x.dtype is dtypes.int64 and name in CLAMPS:  # no float holds every int64, but a clamp needs none
+        bounds = (x.dtype.scalar(round(min(max(bound, x.dtype.lowest), x.dtype.highest))) for bound in parameters)
+        return Mapped.checked(name, Typed(Activation(name, tuple(bounds)), x.dtype, x.dtype), x)
     checks.dtype_among(x, "x", ARITHMETIC)
-    formula = checks.bind_activation(checks.activation(activation, "algorithm"), float_for(x.dtype))
-    return Mapped.checked(activation[0], Typed(formula, float_for(x.dtype), x.dtype), x)
+    formula = checks.bind_activation(checked, float_for(x.dtype))
+    return Mapped.checked(name, Typed(formula, float_for(x.dtype), x.dtype), x)
 
 
 def check_binary(
-    a: Tensor, b: Tensor | None, condition: Tensor | None, algorithm: Any, left: Any, right: Any, is_float: bool
+    a: Tensor, b: Tensor | None, condition: Tensor | None, algorithm: Any, left: Any, right: Any, is_float: float
 ) -> Mapped:
     name, number = checks.one_of(algorithm, "algorithm", BINARY), right if left is None else left
     if (name == "select") != (condition is not None):
@@ -134,13 +145,17 @@ def check_binary(
         raise TypeError("b must be an array or a number, got None")
     inputs, is_exact = [a, b] if b else [a], name in (*PREDICATES, "max", "min", "select")
     for tensor in inputs:
-        checks.dtype_among(tensor, "each array", dtypes.BY_NAME.values() if is_exact else ARITHMETIC)
+        checks.dtype_among(tensor, "each array", dtypes.BY_NAME.values())
     if condition:
         checks.dtype_among(condition, "condition", [dtypes.boolean])
     dtype = promoted(inputs)
     if is_float and not dtype.is_float:
         dtype = dtypes.float32
-    compute = dtype.compute if is_exact else float_for(dtype)
+    if not is_exact and (dtype is dtypes.boolean or (name == "div" and dtype.size == 8 and not dtype.is_float)):
+        raise TypeError(f"algorithm {name!r} is not defined for {dtype}: convert the arrays to a float dtype")
+    compute = dtype.compute if is_exact or dtype.size == 8 else float_for(dtype)
+    if name in PREDICATES and number is not None and a.dtype.is_float:  # as NumPy, so that float16's 0.1 equals 0.1
+        left, right = (value if value is None else dtype.rounded(value) for value in (left, right))
     if name in PREDICATES and len({tensor.dtype.is_float for tensor in inputs} | {dtype.is_float}) > 1:
         compute = max([compute, *(float_for(tensor.dtype) for tensor in inputs)], key=lambda option: option.size)
     if compute is dtypes.boolean:

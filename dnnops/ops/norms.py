@@ -241,4 +241,5 @@ class Rescale(Problem):
             return [xp.reshape(references.cast(xp, arrays[t.slot], self.x.dtype.compute), t.shape) for t in tensors]
 
         scale = self.scaling(xp, *read(self.stats[1], *self.weight))
-        return (xp.astype(Standardise()(xp, *read(self.x, self.stats[0]), scale, *read(*self.bias)), arrays[0].dtype),)
+        x, mean, *bias = read(self.x, self.stats[0], *self.bias)
+        return (xp.astype(Standardise()(xp, x, mean, scale, *bias), arrays[0].dtype),)

@@ -11,6 +11,7 @@ from dnnops.dispatch import call
 from dnnops.kernels.formulas import Typed, for_namespace
 from dnnops.kernels.language import Number
 from dnnops.ops import checks, references
+from dnnops.ops.elementwise import NUMBERS
 from dnnops.planner import dtypes, maps
 from dnnops.planner.layout import ceil_div
 from dnnops.planner.plan import Plan
@@ -55,8 +56,8 @@ def dequantize(
 def _convert(forward: bool, x: Any, scale: Any, zero: Any, dtype: Any, axis: Any, group_size: Any, out: Any) -> Any:
     if forward and dtype is None and isinstance(zero, np.uint8):
         dtype = "uint8"
-    scales = (None, scale) if isinstance(scale, _NUMBERS) else (scale, None)
-    zeros = (None, 0 if zero is None else zero) if zero is None or isinstance(zero, _NUMBERS) else (zero, None)
+    scales = (None, scale) if isinstance(scale, NUMBERS) else (scale, None)
+    zeros = (None, 0 if zero is None else zero) if zero is None or isinstance(zero, NUMBERS) else (zero, None)
     return call(
         CONVERT,
         (x, scales[0], zeros[0], out),
@@ -113,7 +114,6 @@ def check_convert(x: Tensor, scales: Tensor | None, zeros: Tensor | None, forwar
     return Convert(x, tuple(parameters.values()), place, group, Typed(Affine(forward, scale, zero), compute, result))
 
 
-_NUMBERS = (int, float, np.generic)
 CONVERT = Operator(("x", "scale", "zero_point"), check_convert)
 
 

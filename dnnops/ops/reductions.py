@@ -81,7 +81,7 @@ def _in_one_kernel(job: ReduceJob, axes: Collection[int], plan: Plan) -> None:
     )
     plan.require_size(is_short, "one running sum would be too long to stay accurate")
     outer = [axis for axis in range(last) if axis not in axes]
-    order = [*[None] * (2 - len(outer)), *outer, *(segments or [None]), last]
+    order = [*[None] * (2 - len(outer)), *outer, segments[0] if segments else None, last]
     plan.solve(job._replace(along=last in axes).mapped(lambda tensor: tensor.permute(order)))
 
 

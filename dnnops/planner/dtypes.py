@@ -49,6 +49,11 @@ class DType:
         with np.errstate(over="ignore"):
             return np.dtype(self.compute.name).type(value)
 
+    def rounded(self, value: float) -> float:
+        """The nearest number of this float type."""
+        stored = self.encode(np.array([value], np.float64))
+        return float((stored.astype(np.uint32) << 16).view(np.float32)[0] if self is bfloat16 else stored[0])
+
     def bit_pattern(self, value: float) -> int:
         return int(self.encode(np.array([value])).view(f"u{self.size}")[0])
 
