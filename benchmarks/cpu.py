@@ -78,8 +78,9 @@ def main():
     parser = report.parser(__doc__)
     parser.add_argument("--threads", type=int, default=dnnops.get_num_threads())
     parser.add_argument("--arrays", choices=["numpy", "torch"], default="numpy", help="what dnnops is given")
+    parser.add_argument("--peers", default="torch,onnxruntime,openvino", help="those not installed are left out")
     arguments = parser.parse_args()
-    peers = [name for name in ("torch", "onnxruntime", "openvino") if importlib.util.find_spec(name)]
+    peers = [name for name in arguments.peers.split(",") if importlib.util.find_spec(name)]
     team = {name: Runner(name, arguments.threads, arguments.arrays) for name in ("dnnops", *peers, "floor")}
     cases = [(suite, case) for suite, case in report.cases(arguments) if report.wanted(arguments, case)]
     try:

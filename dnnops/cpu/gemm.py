@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -61,12 +63,16 @@ class Microkernel(NamedTuple):
         for k in loop(depth):
             if height > self.rows // 2:
                 prefetch(ahead + k * self.lanes, level=2)
-            weights = [
-                (panel + (k * self.width + vector * self.lanes)).load(self.lanes) for vector in range(self.vectors)
-            ]
-            factors = [(left.below(row).start + k).load() for row in range(height)]
-            pairs = [(factor, weight) for factor in factors for weight in weights]
-            sums.set([fma(*pair, total) for pair, total in zip(pairs, sums.get(), strict=True)])
+            factor = functools.cache(lambda row, k=k: (left.below(row).start + k).load())
+            weight = functools.cache(
+                lambda vector, k=k: (panel + (k * self.width + vector * self.lanes)).load(self.lanes)
+            )
+            # The shorter side stays in registers while the longer one streams past it.
+            totals, cells = sums.get(), itertools.product(range(height), range(self.vectors))
+            for row, vector in sorted(cells, key=lambda cell: cell[::-1] if self.rows < self.vectors else cell):
+                at = row * self.vectors + vector
+                totals[at] = fma(factor(row), weight(vector), totals[at])
+            sums.set(totals)
         for place, total in zip(places, sums.get(), strict=True):
             place.store(total)
 

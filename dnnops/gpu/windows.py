@@ -138,7 +138,7 @@ def _plan_scan(gpu: Gpu, job: WindowJob, whole: bool, lanes: int, plan: Plan) ->
         traffic = (
             job.traffic
             * (1 + 1 / (lanes * job.x.dtype.size))
-            * (max(64 / contiguous, 1) if whole or not along else 1) ** 0.5
+            * (max(64 / contiguous, 1) if width.is_whole or not along else 1) ** 0.5
         )
         return estimate(gpu, results * members, instructions, traffic, rows + turns / 4)
 
