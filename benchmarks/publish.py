@@ -47,7 +47,7 @@ def cases(title, run):
 
 def chart(runs):
     figure, panels = plt.subplots(
-        1, len(runs), figsize=(4 * len(runs), 3.6), sharex=True, layout="constrained", squeeze=False
+        1, len(runs), figsize=(3.2 * len(runs), 3.6), sharex=True, layout="constrained", squeeze=False
     )
     for panel, (title, run) in zip(panels[0], runs.items(), strict=True):
         groups = {family: members for (family, dtype), members in by_family(run["rows"]).items() if dtype == "float32"}

@@ -109,7 +109,7 @@ def test_importing_loads_no_compiler_or_framework():
     ids=["avx2", "sse2"],
 )
 def test_narrower_vectors(processor, features, selection):
-    files = "tests/test_operators.py", "tests/test_lstm.py", "tests/test_known_faults.py"
+    files = [f"tests/test_{name}.py" for name in ("operators", "lstm", "known_faults", "memory_bound", "accuracy")]
     python(
         "-m",
         "pytest",
