@@ -66,6 +66,7 @@ def test_jax_bfloat16_and_tracing(device):
     y = dnnops.pool(x.astype("bfloat16"), 3, stride=2)
     np.testing.assert_array_equal(y, POOLED.astype(y.dtype))
     np.testing.assert_array_equal(jax.jit(lambda x: dnnops.pool(x, 3, stride=2))(x), POOLED)
+    np.testing.assert_array_equal(dnnops.reorder(x, dtype="float64"), X)  # float32, unless JAX has x64 on
     for write in (lambda: F.relu(x, True), lambda: F.batch_norm(x, x[0, :, 0, 0], x[1, :, 0, 0], training=True)):
         with pytest.raises(TypeError, match="immutable"):
             write()

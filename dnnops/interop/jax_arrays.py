@@ -40,7 +40,7 @@ class JaxArrays(Library):
         jax.block_until_ready(result)
 
     def result_type(self, dtype: DType) -> DType:
-        return dtypes.int32 if dtype is dtypes.int64 and not jax.config.read("jax_enable_x64") else dtype
+        return dtypes.named(dtype.name.replace("64", "32")) if not jax.config.read("jax_enable_x64") else dtype
 
     def begin_write(self, array: Any, name: str) -> None:
         raise TypeError(f"{name} cannot be a JAX array, since those are immutable: use the returned array")
