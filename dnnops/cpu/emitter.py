@@ -13,7 +13,7 @@ from dnnops.kernels import functions
 from dnnops.kernels.language import Emitter, Number, Pointer, Value, shuffle, typed, where
 from dnnops.planner.dtypes import DType, bfloat16, boolean, float16, float32, float64, int32, int64, uint16, uint32
 
-BIT, BYTE, I32, I64, ADDRESS = ir.IntType(1), ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
+BIT, I32, I64, ADDRESS = ir.IntType(1), ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
 FLOAT_TYPES = {float32: ir.FloatType(), float64: ir.DoubleType(), float16: ir.HalfType()}
 FLOAT_FLAGS = ("contract",)  # never the rest of fast-math: it would remove the NaN tests
 INTEGER_OPERATIONS = {"floordiv": "udiv", "mod": "urem", "lshift": "shl", "and": "and_", "or": "or_"}

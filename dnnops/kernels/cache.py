@@ -26,8 +26,8 @@ def directory() -> Path:
 
 @functools.cache
 def _source_digest() -> bytes:
-    package = Path(__file__).parent.parent
-    sources = [path for part in ("planner", "kernels", "cpu", "gpu") for path in sorted((package / part).glob("*.py"))]
+    # Operators bring formulas of their own into kernels, so every module counts.
+    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 

@@ -80,11 +80,6 @@ def bfloat16_bits(x: Value) -> Value:
     return where(x != x, 0x7FC0, (word + (word >> 16 & 1) + 0x7FFF) >> 16).to(uint16)
 
 
-def copysign(magnitude: Value, sign: Value) -> Value:
-    bits = magnitude.dtype.bits
-    return (abs(magnitude).view(bits) | sign.view(bits) & int(bits.lowest)).view(magnitude.dtype)
-
-
 @_hardware_first
 def divide(dividend: Value, divisor: Value) -> Value:
     """Within two units in the last place, where `/` is correctly rounded."""

@@ -22,8 +22,6 @@ from dnnops.planner.plan import Plan
 from dnnops.planner.problem import Operator, Problem
 from dnnops.planner.tensor import Tensor
 
-FIRST_CELL = 4  # the slots before it are x, h, c and lengths
-
 
 def lstm(
     x: Any,
