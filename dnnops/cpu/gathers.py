@@ -20,7 +20,7 @@ from dnnops.kernels.language import (
     minimum,
     typed,
     where,
-)  # fmt: skip
+)
 from dnnops.planner.dtypes import DType
 from dnnops.planner.layout import ceil_div
 from dnnops.planner.plan import Candidates, Decline, Fixed, Plan
@@ -36,8 +36,6 @@ def candidates(machine: Machine, job: GatherJob) -> Candidates:
 
 
 def _plan_rows(machine: Machine, job: GatherJob, plan: Plan) -> None:
-    if len(job.axes) > 1 and job.axes[0].antialias:
-        raise Decline("wide windows take one axis at a time")
     lanes, together, outs = machine.target.lanes(job.sums), ceil_div(RUN, job.inner), [axis.out for axis in job.axes]
     counts = job.outer, *outs[:-1], ceil_div(outs[-1], together), ceil_div(job.inner, RUN)
     taps = math.prod(axis.taps for axis in job.axes) * (2 if job.axes[0].antialias else 1)

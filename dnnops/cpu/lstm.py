@@ -28,17 +28,8 @@ from dnnops.kernels.language import (
     typed,
     when,
     where,
-)  # fmt: skip
-from dnnops.kernels.recurrence import (
-    GATES,
-    Cell,
-    CellWeights,
-    Clock,
-    PerDirection,
-    RecurrenceJob,
-    Units,
-    advance_row,
-)  # fmt: skip
+)
+from dnnops.kernels.recurrence import GATES, Cell, CellWeights, Clock, PerDirection, RecurrenceJob, Units, advance_row
 from dnnops.kernels.signature import Strided
 from dnnops.planner import maps
 from dnnops.planner.dtypes import DType

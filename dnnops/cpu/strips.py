@@ -26,7 +26,7 @@ from dnnops.kernels.language import (
     shuffle,
     typed,
     when,
-)  # fmt: skip
+)
 from dnnops.kernels.reducers import Convolution
 from dnnops.kernels.tile import Carried, InputRow, Tile, Tiling, Users, Weights, tap_groups
 from dnnops.kernels.window import Tap

@@ -35,7 +35,7 @@ from dnnops.cpu.team import (
     STEP_BYTES,
     TAKEN,
     YIELD,
-)  # fmt: skip
+)
 
 I64 = ir.IntType(64)
 PATIENCE = 100  # spins before taking another thread's tasks in a step of many phases

@@ -25,7 +25,7 @@ from dnnops.kernels.language import (
     positions,
     typed,
     when,
-)  # fmt: skip
+)
 from dnnops.kernels.reducers import BlockedSumOfSquares
 from dnnops.kernels.tile import Tiling
 from dnnops.kernels.window import Site, WindowJob

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import math
 
-from dnnops.gpu.schedule import Gpu, Nest, launch_nest
+from dnnops.gpu.schedule import Gpu, Nest, in_aligned_runs, launch_nest
 from dnnops.kernels.gather import GatherJob, Taps, add_tap, store_sum, taps_of
 from dnnops.kernels.geometry import ONE
 from dnnops.kernels.language import Number, Pointer, Variables, minimum, typed
 from dnnops.planner.dtypes import DType
 from dnnops.planner.layout import ceil_div
-from dnnops.planner.plan import Candidates, Decline, Fixed, Plan
+from dnnops.planner.plan import Candidates, Fixed, Plan
 from dnnops.planner.tensor import ALIGNMENT
 
 PLANES = 8  # that a thread reads with one look at the tables
@@ -24,10 +24,7 @@ def candidates(gpu: Gpu, job: GatherJob) -> Candidates:
 
 
 def _plan(gpu: Gpu, job: GatherJob, lanes: int, plan: Plan) -> None:
-    if len(job.axes) > 1 and job.axes[0].antialias:
-        raise Decline("wide windows take one axis at a time")
-    aligned = job.x.is_aligned(lanes) and job.y.is_aligned(lanes) and not job.inner % lanes
-    plan.require_size(aligned, f"the data is not in aligned runs of {lanes}")
+    plan.require_size(in_aligned_runs([job.x, job.y], lanes, job.inner), f"the data is not in aligned runs of {lanes}")
     planes, taps = PLANES if job.inner == 1 else 2, math.prod(axis.taps for axis in job.axes)
     inner = ONE if job.inner == 1 else job.inner
     counts = (

@@ -23,7 +23,7 @@ from dnnops.gpu.threads import (
     unravel,
     warp_sum,
     written,
-)  # fmt: skip
+)
 from dnnops.kernels import functions
 from dnnops.kernels.geometry import ONE
 from dnnops.kernels.language import Number, Pointer, Value, Variables, fma, loop, minimum, typed, when, where

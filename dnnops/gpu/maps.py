@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from dnnops.gpu.schedule import Gpu, Launch, Nest, estimate, launch_nest
+from dnnops.gpu.schedule import Gpu, Launch, Nest, estimate, has_aligned_rows, launch_nest
 from dnnops.gpu.threads import BLOCK, Divisor, block_index, shared, synchronize, thread_index, unravel
 from dnnops.kernels import functions
 from dnnops.kernels.language import Number, positions, typed, when
@@ -41,10 +41,7 @@ def _plan_rows(gpu: Gpu, job: MapJob, plan: Plan) -> None:
     lanes, tensors, (*outer, length) = _lanes(job), (job.output, *job.inputs), job.output.shape
     if job.output.strides[-1] != 1 or any(tensor.strides[-1] not in (0, 1) for tensor in job.inputs):
         raise Decline("the rows are not contiguous")
-    moving = [tensor for tensor in tensors if tensor.strides[-1]]
-    steps = [length, *(stride for tensor in moving for stride in tensor.strides[:-1])]
-    aligned = all(tensor.is_aligned(lanes) for tensor in moving) and not any(step % lanes for step in steps)
-    plan.require_size(aligned, "the rows are not whole aligned vectors")
+    plan.require_size(has_aligned_rows(tensors, lanes, length), "the rows are not whole aligned vectors")
     operands = tuple(Operand(t, "vector" if t.strides[-1] else "repeated", t.strides[:-1]) for t in tensors)
     counts, instructions = (*outer, ceil_div(length, lanes)), 6 * len(tensors) + 4 * lanes
     launch_nest(

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from dnnops.gpu.schedule import HELD_CELLS, Gpu, Launch, Nest, estimate
+from dnnops.gpu.schedule import HELD_CELLS, Gpu, Launch, Nest, estimate, has_aligned_rows
 from dnnops.gpu.threads import BLOCK, WARP, Crowd, Divisor
 from dnnops.kernels.geometry import ONE
 from dnnops.kernels.language import Number, Pointer, Value, in_pairs, loop
@@ -50,10 +50,7 @@ def candidates(gpu: Gpu, job: ReduceJob) -> Candidates:
 
 def _plan(gpu: Gpu, job: ReduceJob, lanes: int, held: int, plan: Plan) -> None:
     (*outer, segments, length), shape, size = job.inputs[0].shape, job.statistic.shape, job.inputs[0].dtype.size
-    dense = [tensor for tensor in job.tensors if tensor.strides[-1]]
-    steps = [length, *(stride for tensor in dense for stride in tensor.strides[:-1])]
-    aligned = all(tensor.is_aligned(lanes) for tensor in dense) and not any(step % lanes for step in steps)
-    plan.require_size(aligned, f"the data is not in aligned runs of {lanes}")
+    plan.require_size(has_aligned_rows(job.tensors, lanes, length), f"the data is not in aligned runs of {lanes}")
     vectors, passes = ceil_div(length, lanes), shape.sweeps + bool(job.output)
     counts, cells = (*outer, ONE if job.along else vectors), segments * (vectors if job.along else 1)
     plan.require_size(not held or cells <= BLOCK * held, "a row does not fit a block's registers")

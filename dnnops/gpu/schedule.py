@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from dnnops.gpu.threads import BLOCK, WARP, Divisor, block_index, thread_index, 
 from dnnops.kernels.language import Number, when
 from dnnops.planner.layout import ceil_div
 from dnnops.planner.plan import Grain, Plan
+from dnnops.planner.tensor import Tensor
 
 LAUNCH_US = 5.0
 CYCLES_PER_US = 1700
@@ -70,6 +71,16 @@ class Nest(NamedTuple):
         flat = block_index() * BLOCK + thread_index()
         with when(flat < self.total):
             yield unravel(flat, self.divisors)
+
+
+def in_aligned_runs(tensors: Iterable[Tensor], lanes: int, *lengths: int) -> bool:
+    """Whether each tensor starts on a vector's boundary, and each length is a whole number of vectors."""
+    return all(tensor.is_aligned(lanes) for tensor in tensors) and not any(length % lanes for length in lengths)
+
+
+def has_aligned_rows(tensors: Iterable[Tensor], lanes: int, length: int) -> bool:
+    """The same for every row. A tensor that repeats one value along its rows needs no alignment."""
+    return all(in_aligned_runs([t], lanes, *t.strides[:-1]) for t in tensors if t.strides[-1]) and not length % lanes
 
 
 def estimate(gpu: Gpu, threads: int, instructions: float, traffic: float, rounds: float = 1) -> float:

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Iterator
 
-from dnnops.gpu.schedule import Gpu, Launch, Nest, estimate, launch_nest
+from dnnops.gpu.schedule import Gpu, Launch, Nest, estimate, in_aligned_runs, launch_nest
 from dnnops.gpu.threads import BLOCK, Crowd, Divisor
 from dnnops.gpu.tiles import RowTile, ThreadTile
 from dnnops.kernels import scan
@@ -74,10 +74,8 @@ def _require_vectors(plan: Plan, job: WindowJob, lanes: int, *lengths: int) -> N
     tensors = [job.x, job.y, job.indices, *job.epilogue.operands]
     if job.filters and job.inner > 1:
         tensors += [job.filters.bias, None if job.filters.by_channel else job.filters.weight]
-    aligned = all(tensor.is_aligned(lanes) for tensor in tensors if tensor)
-    plan.require_size(
-        aligned and not any(length % lanes for length in lengths), f"the data is not in aligned runs of {lanes}"
-    )
+    aligned = in_aligned_runs(filter(None, tensors), lanes, *lengths)
+    plan.require_size(aligned, f"the data is not in aligned runs of {lanes}")
 
 
 def _plan_tiles(gpu: Gpu, job: WindowJob, tiling: Tiling, plan: Plan) -> None:
@@ -120,9 +118,7 @@ def _plan_scan(gpu: Gpu, job: WindowJob, whole: bool, lanes: int, plan: Plan) ->
     depth, height, width = job.axes
     along = job.inner == 1
     if along:
-        plan.require_size(
-            job.x.is_aligned(lanes) and not width.size % lanes, f"a plane is not in aligned runs of {lanes}"
-        )
+        plan.require_size(in_aligned_runs([job.x], lanes, width.size), f"a plane is not in aligned runs of {lanes}")
     else:
         _require_vectors(plan, job, lanes, job.inner)
     vectors, steps = ceil_div(job.inner, lanes), ceil_div(width.most_taps, lanes if along else 1)

@@ -58,8 +58,9 @@ def check_shuffle(x: Tensor, groups: Any, axis: Any) -> Shuffle:
 
 
 def check_gen_index(x: Tensor, axis: Any) -> Coordinates:
-    checks.integer(x.shape[checks.axis(axis, x.rank)], "the length of the axis", least=0)
-    return Coordinates(x, checks.axis(axis, x.rank))
+    axis = checks.axis(axis, x.rank)
+    checks.integer(x.shape[axis], "the length of the axis", least=0)
+    return Coordinates(x, axis)
 
 
 CONCAT, SHUFFLE = Operator(("each array",), check_concat), Operator(("x",), check_shuffle)
@@ -88,7 +89,8 @@ class Concat(Problem):
         maps.deliver(plan, outputs[0], y)
 
     def reference(self, xp: Any, *arrays: Any) -> tuple[Any, ...]:
-        return (xp.concat([references.cast(xp, array, promoted(self.arrays)) for array in arrays], axis=self.axis),)
+        dtype = promoted(self.arrays)
+        return (xp.concat([references.cast(xp, array, dtype) for array in arrays], axis=self.axis),)
 
 
 @dataclass(frozen=True)
