@@ -10,14 +10,14 @@ from statistics import median
 import torch
 
 import dnnops
-from benchmarks import peak, report, runners
+from benchmarks import peak, report, runners, ways
 
 ROUND_SECONDS = 0.03
 TARGETS = {"conv": 1.2, "attention": 1.2, "matmul": 1, "network": 1.5}
 BACKWARD_TARGETS = {"pool": 2, "lrn": 2, "depthwise": 2, "lstm": 1.5}
 
 
-def build(name, case, arrays):
+def build(name, case):
     """A runner whose result has been checked, and the FLOPs that it needs. The floor's runner is a copy."""
     if case == "peak":
         return peak.runner(dnnops.get_num_threads())
@@ -25,13 +25,16 @@ def build(name, case, arrays):
     reference = runners.with_torch(case, x.contiguous(), weights)  # PyTorch refuses channels-last uint8
     if name == "floor":
         return runners.floor(case, x, weights, reference())
-    convert = {"convert": torch.Tensor.numpy} if name == "dnnops" and arrays == "numpy" else {}
-    run = getattr(runners, f"with_{name}")(case, x, weights, **convert)
+    run = (
+        ways.with_dnnops(case, x, weights, name)
+        if isinstance(name, ways.Way)
+        else getattr(runners, f"with_{name}")(case, x, weights)
+    )
     runners.check(name, case, run(), reference())
     return run, 0
 
 
-def serve(name, pipe, threads, arrays):
+def serve(name, pipe, threads):
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     dnnops.set_num_threads(threads)
@@ -42,10 +45,10 @@ def serve(name, pipe, threads, arrays):
             pipe.send(report.microseconds(run, ROUND_SECONDS))
             continue
         try:
-            run, flops = build(name, case, arrays)
+            run, flops = build(name, case)
             pipe.send(flops)
         except Exception:
-            if name == "dnnops":
+            if isinstance(name, ways.Way):
                 raise
             pipe.send(None)  # the peer cannot do this case
 
@@ -70,7 +73,7 @@ def race(team, suite, case, rounds, flops_per_us):
     flops = {name: runner.ask(case) for name, runner in team.items()}
     samples = [{name: team[name].ask() for name in team if flops[name] is not None} for _ in range(rounds)]
     floor = max(median(sample.pop("floor") for sample in samples), flops["floor"] / flops_per_us)
-    return report.row(
+    return report.rows(
         suite,
         case,
         samples,
@@ -82,7 +85,6 @@ def race(team, suite, case, rounds, flops_per_us):
 def main():
     parser = report.parser(__doc__)
     parser.add_argument("--threads", type=int, default=dnnops.get_num_threads())
-    parser.add_argument("--arrays", choices=["numpy", "torch"], default="numpy", help="what dnnops is given")
     parser.add_argument(
         "--peers", default="torch,frozen,numpy,onnxruntime,openvino", help="those not installed are left out"
     )
@@ -92,12 +94,15 @@ def main():
         for name in ("torch" if arguments.backward else arguments.peers).split(",")
         if name == "frozen" or importlib.util.find_spec(name)
     ]
-    team = {name: Runner(name, arguments.threads, arguments.arrays) for name in ("dnnops", *peers, "floor")}
+    ours = ways.parse(
+        arguments.ways or f"{'torch' if arguments.backward else 'numpy'}/functional", "cpu", arguments.backward
+    )
+    team = {name: Runner(name, arguments.threads) for name in (*ours, *peers, "floor")}
     cases = [(suite, case) for suite, case in report.cases(arguments) if report.wanted(arguments, case)]
     try:
         meter = team["floor"]
         rate = meter.ask("peak") / min(meter.ask() for _ in range(5))
-        rows = [race(team, suite, case, arguments.rounds, rate) for suite, case in cases]
+        rows = [row for suite, case in cases for row in race(team, suite, case, arguments.rounds, rate)]
     finally:
         for runner in team.values():
             runner.process.kill()

@@ -2,12 +2,13 @@
 
 import functools
 import multiprocessing
+import os
 from dataclasses import replace
 from statistics import median
 
 import torch
 
-from benchmarks import report, runners, workloads
+from benchmarks import report, runners, ways, workloads
 
 ROUND_SECONDS = 0.006
 SCALE = 16
@@ -26,9 +27,10 @@ BACKWARD_TARGETS = {
 }
 
 
-def prepare(case, compiled):
+def prepare(case, ours, compiled):
     x, weights = runners.data(case, "cuda")
-    team = {"dnnops": runners.with_dnnops(case, x, weights), "eager": runners.with_torch(case, x, weights)}
+    team = {way: ways.with_dnnops(case, x.detach(), weights, way) for way in sorted(ours)}
+    team["eager"] = runners.with_torch(case, x, weights)
     if compiled and (case.family not in TARGETS or (case.op == "network" and "stacked_lstm" not in case.options)):
         team["compile"] = runners.with_torch(case, x, weights, compiled=True)
     expected = team["eager"]()
@@ -59,19 +61,22 @@ def race(suite, case, team, x, weights, rounds):
     if flops:  # only matrix products can use the tensor cores
         floor = max(floor, flops / peak(case.dtype if case.family in TARGETS or case.dtype == "float64" else "float32"))
     targets = BACKWARD_TARGETS.get(case.family, (1, 1)) if case.trains else TARGETS.get(case.family, (2, 2))
-    return report.row(suite, case, samples, floor, targets[case.dtype.endswith("16")])
+    return report.rows(suite, case, samples, floor, targets[case.dtype.endswith("16")])
 
 
 def serve(cases, arguments, ready, turn, results):
     torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1 << 20
+    ours = ways.parse(arguments.ways or "torch/functional", "cuda", arguments.backward)
     try:
-        prepared = [(suite, case, *prepare(case, not (arguments.eager or arguments.backward))) for suite, case in cases]
+        prepared = [
+            (suite, case, *prepare(case, ours, not (arguments.eager or arguments.backward))) for suite, case in cases
+        ]
     finally:
         ready.wait()  # a process that fails must not hold the others up
     with turn:
-        results.extend([race(*parts, arguments.rounds) for parts in prepared])
+        results.extend([row for parts in prepared for row in race(*parts, arguments.rounds)])
         torch.cuda.empty_cache()
 
 
@@ -80,6 +85,7 @@ def main():
     parser.add_argument("--eager", action="store_true", help="leave torch.compile out")
     parser.add_argument("--processes", type=int, default=8)
     arguments = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     listed = report.cases(arguments, SCALE)
     if "table" in arguments.suites and not arguments.backward:
         sizes = [(batch, hidden) for hidden in (64, 128, 256, 512, 1024) for batch in (1, 16, 256)]
@@ -88,7 +94,7 @@ def main():
         (suite, replace(case, dtype=dtype))
         for suite, case in listed
         for dtype in (
-            ["float32", "float16", "bfloat16"][: 2 + (case.op == "lstm" and not case.trains)]
+            ["float32", "float16", "bfloat16"][: 1 if arguments.ways else 2 + (case.op == "lstm" and not case.trains)]
             if case.dtype == "float32"
             else [case.dtype]
         )
@@ -105,8 +111,8 @@ def main():
             worker.join()
         rows = sorted(shared[2], key=lambda row: (row["suite"], row["family"], row["case"]))
     report.summarise(rows, arguments, torch.cuda.get_device_name())
-    if len(rows) < len(cases):
-        raise SystemExit(f"{len(cases) - len(rows)} cases did not run")
+    if missing := {str(case) for _, case in cases} - {row["case"] for row in rows}:
+        raise SystemExit(f"{len(missing)} cases did not run")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import tempfile
 import torch
 
 import dnnops
-from benchmarks import report, runners
+from benchmarks import report, runners, ways
 from benchmarks.workloads import Case, lstm, window
 
 SHAPE = (1, 4, 8, 8)
@@ -53,8 +53,8 @@ def tiny_calls(device, library):
         data = runners.data(case, device)
         runs = (
             runners.with_torch(case, *data),
-            runners.with_dnnops(case, *data),
-            runners.with_dnnops(case, *data, library.asarray),
+            ways.with_dnnops(case, *data),
+            ways.with_dnnops(case, *data, ways.Way(library.__name__, "functional")),
         )
         print(f"{case!s:32}" + "".join(f"{best(run, finish):9.1f}" for run in runs))
 
@@ -84,7 +84,7 @@ def mixed_with_pytorch():
     other = torch.randn(256, 1024)
     for case in window("max", (2, 64, 56, 56), 3), window("conv", (8, 144, 56, 56), 3), lstm(100, 1, 256, 256):
         data = runners.data(case)
-        ours, theirs = runners.with_dnnops(case, *data), runners.with_torch(case, *data)
+        ours, theirs = ways.with_dnnops(case, *data), runners.with_torch(case, *data)
         mixed = [best(lambda run=run: (other.relu(), run())) - best(other.relu) for run in (ours, theirs)]
         print(
             f"{case}: {best(ours):.0f} us alone, {mixed[0]:.0f} us between PyTorch's calls; PyTorch {mixed[1]:.0f} us"

@@ -4,7 +4,7 @@ from statistics import geometric_mean
 
 import torch
 
-from benchmarks import report, runners
+from benchmarks import report, runners, ways
 from dnnops.calls import Call
 from dnnops.inspection import capture
 from dnnops.tuning import time_candidates
@@ -16,7 +16,7 @@ def main():
     arguments, losses = parser.parse_args(), []
     for _, case in report.cases(arguments, 1 if arguments.device == "cpu" else 16):
         if report.wanted(arguments, case):
-            operator, arrays, options = capture(runners.with_dnnops(case, *runners.data(case, arguments.device)))
+            operator, arrays, options = capture(ways.with_dnnops(case, *runners.data(case, arguments.device)))
             seconds = time_candidates(Call(operator, arrays, options), arrays)
             best = min(seconds, key=seconds.get)
             losses.append(seconds[()] / seconds[best])

@@ -133,6 +133,13 @@ def shifted_lrn(case):
     return lrn
 
 
+def cotangent(case, x, weights):
+    with torch.no_grad():
+        y = first(with_torch(replace(case, trains=False), x, weights)())
+    generator = torch.Generator(y.device).manual_seed(1)
+    return torch.empty_like(y).copy_(torch.randn(y.shape, generator=generator, device=y.device))
+
+
 def with_backward(case, x, weights, ours):
     """Returns the gradients of x and then of every weight."""
     import dnnops.functional as F
@@ -149,11 +156,7 @@ def with_backward(case, x, weights, ours):
         learned = weights[2:] if case.op == "batch_norm" and "training" not in case.options else weights
         parameters = [weight.requires_grad_() for weight in learned if weight.is_floating_point()]
         forward = functools.partial(functional(case, F if ours else TF), x.requires_grad_(), *weights)
-    with torch.enable_grad():
-        y = first(forward())
-    dy = torch.empty_like(y).copy_(
-        torch.randn(y.shape, generator=torch.Generator(y.device).manual_seed(1), device=y.device)
-    )
+    dy = cotangent(case, x, weights)
 
     def run():
         with torch.enable_grad():
@@ -188,22 +191,6 @@ def with_frozen(case, x, weights):
     if case.op != "network":
         raise NotImplementedError("one operator leaves it nothing to optimise")
     return with_torch(case, x, weights, compiled=True)
-
-
-def with_dnnops(case, x, weights, convert=lambda tensor: tensor):
-    import dnnops.functional as F
-
-    if case.trains:
-        return with_backward(case, x, weights, ours=True)
-    if case.op == "network":
-        weights(x)
-        return functools.partial(dnnops.compile(weights.ours), x)
-    x = convert(x)
-    if case.op == "lstm":
-        packed, lengths = dnnops.LSTMWeights.from_torch(weights), lengths_of(case)
-        return lambda: dnnops.lstm(x, packed, lengths=lengths)
-    function, weights = functional(case, F), list(map(convert, weights))
-    return lambda: function(x, *weights)
 
 
 def with_numpy(case, x, weights):
@@ -265,7 +252,8 @@ def check(name, case, result, expected):
     """Raise unless the first result agrees with PyTorch's."""
     for pair in zip(result, expected, strict=True) if case.trains else ():
         check(name, replace(case, trains=False), *pair)
-    result, expected = torch.as_tensor(first(result)), first(expected)
+    result, expected = first(result), first(expected)
+    result = result if isinstance(result, torch.Tensor) else torch.from_dlpack(result)
     if case.channels_last and name in ("onnxruntime", "openvino"):
         result = result.movedim(-1, 1)
     error = (result.reshape(expected.shape).float() - expected.float()).norm() / expected.float().norm()

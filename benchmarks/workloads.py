@@ -225,8 +225,42 @@ def random_case(rng, op):
     return window(op, shape, k, 2 if k == 2 else rng.choice([1, 2]), 0 if k == 2 else None)
 
 
+def every_operator(rng, cells):
+    """One case of each, on about so many cells."""
+
+    def image(least=4):
+        channels = max(least * round(cells ** rng.uniform(0.25, 0.36) / least), least)
+        side = max(int((cells / channels) ** rng.uniform(0.36, 0.5)), 4)
+        return max(cells // (channels * side**2), 1), channels, side, side + rng.randint(0, 2)
+
+    def matrix():
+        width = int(cells ** rng.uniform(0.35, 0.55))
+        return cells // width, width
+
+    steps, units, length = int(cells**0.25), 4 * int(cells**0.28), int(cells**0.4)
+    return [
+        *(window(op, image(), 3, rng.choice([1, 2])) for op in ("max", "avg", "conv")),
+        window("conv", shape := image(), 3, out=shape[1]),
+        window("conv_transpose", shape := image(), 2, 2, 0, out=shape[1] // 2),
+        Case("lrn", image(), {"k": 5}),
+        lstm(steps, max(int(cells**0.2) - 1, 1), units, units),
+        *(Case(op, shape := matrix(), {"out": shape[1]}) for op in ("matmul", "linear")),
+        Case("attention", (1, max(cells // 500_000, 1), length, min(length, 64)), {"causal": True}),
+        Case("softmax", matrix(), {"axis": 1}),
+        *(Case(op, matrix()) for op in ("layer_norm", "rms_norm", "gelu", "relu", "add", "quantize")),
+        Case("sum", matrix(), {"axis": 1}),
+        Case("group_norm", image(), {"groups": 4}),
+        *(Case(op, image()) for op in ("prelu", "batch_norm", "reorder")),
+        Case("resize", image(), {"mode": "bilinear", "x": 2}),
+        Case("concat", image(), {"axis": 1}),
+        Case("shuffle", image(), {"groups": 2}),
+    ]
+
+
 def suite(name, seed=0, scale=1):
     """`scale` multiplies the batch of the large cases."""
+    if name in ("tiny", "large"):
+        return every_operator(random.Random(seed), 300 if name == "tiny" else 2_000_000 * scale)
     if name == "table":
         large, small, sequences = LARGE, SMALL, SEQUENCES
     elif name == "rare":

@@ -1,3 +1,4 @@
+import collections
 import os
 import tempfile
 
@@ -22,3 +23,18 @@ def place(request, monkeypatch):
     """Each backend in turn: the CPU, the CUDA kernels on a simulator, and a real GPU if there is one."""
     with places.enter(request.param, monkeypatch) as entered:
         yield entered
+
+
+@pytest.fixture
+def tally(request):
+    """tally(name, count) adds to a total that is printed at the end of the run."""
+    return lambda name, count: request.node.user_properties.append((name, count))
+
+
+def pytest_terminal_summary(terminalreporter):
+    totals = collections.Counter()
+    for report in terminalreporter.getreports("passed"):
+        for name, count in report.user_properties:
+            totals[name] += count
+    for name, total in sorted(totals.items()):
+        terminalreporter.write_line(f"{total} {name}")

@@ -138,3 +138,19 @@ def lstm(x, w_ih, w_hh, bias=None, *, state=None, lengths=None, reverse=False, a
             y[frame, row] = h
         finals.append((h, c))
     return y, tuple(torch.stack(part)[None] for part in zip(*finals, strict=True))
+
+
+def attention(q, k, v, mask=None, *, scale=None, causal=False, soft_cap=None):
+    q, k, v = q.double(), k.double(), v.double()
+    if q.ndim > 2:
+        k, v = (part.repeat_interleave(q.shape[-3] // part.shape[-3], -3) for part in (k, v))
+    scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
+    scores = soft_cap * (scores / soft_cap).tanh() if soft_cap else scores
+    if mask is not None:
+        scores = scores.where(mask, -torch.inf) if mask.dtype is torch.bool else scores + mask
+    if causal:
+        queries, keys = scores.shape[-2:]
+        scores = scores.where(
+            torch.ones(queries, keys).tril((keys - queries) * (causal == "bottom_right")) > 0, -torch.inf
+        )
+    return scores.softmax(-1).nan_to_num() @ v

@@ -55,14 +55,20 @@ class Place:
         tensor = tensor.to(self.device)
         return dnnops.reorder(tensor, layout) if layout else tensor
 
-    def placements(self):
-        """Functions that place an input: as it is, and on the CPU against a guard page at each end in turn."""
-        yield lambda array: array
-        for side in guards.SIDES if self.name == "cpu" else ():
-            with pytest.MonkeyPatch.context() as patch:
+    @contextlib.contextmanager
+    def placed(self, turn):
+        """A function that places an input: as it is, or on the CPU against a guard page at each end in turn."""
+        side = [None, *guards.SIDES][turn % 3] if self.name == "cpu" else None
+        with pytest.MonkeyPatch.context() as patch:
+            if side:
                 guards.guard_allocations(patch, side)
-                store.runners.clear()  # they hold their allocators
-                yield functools.partial(guards.guarded_copy, side=side)
+            store.runners.clear()  # they hold their allocators
+            yield functools.partial(guards.guarded_copy, side=side) if side else lambda array: array
+
+    def placements(self):
+        for turn in range(3 if self.name == "cpu" else 1):
+            with self.placed(turn) as put:
+                yield put
 
     def check(self, expected, op, *args, scale=1, **kwargs):
         """Compare the call with `expected`, forcing each candidate in turn."""

@@ -9,25 +9,8 @@ import torch.nn.functional as TF
 import dnnops
 import dnnops.functional as F
 from dnnops import calls
-from tests import simulator, test_products
+from tests import oracles, simulator, test_products
 from tests.places import assert_matches
-
-
-def oracle(q, k, v, mask=None, *, scale=None, causal=False, soft_cap=None):
-    q, k, v = q.double(), k.double(), v.double()
-    if q.ndim > 2:
-        k, v = (part.repeat_interleave(q.shape[-3] // part.shape[-3], -3) for part in (k, v))
-    scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
-    scores = soft_cap * (scores / soft_cap).tanh() if soft_cap else scores
-    if mask is not None:
-        scores = scores.where(mask, -torch.inf) if mask.dtype is torch.bool else scores + mask
-    if causal:
-        queries, keys = scores.shape[-2:]
-        scores = scores.where(
-            torch.ones(queries, keys).tril((keys - queries) * (causal == "bottom_right")) > 0, -torch.inf
-        )
-    return scores.softmax(-1).nan_to_num() @ v
-
 
 # The shapes of the query, the key and the value; the mask's shape and type; and the options.
 CASES = {
@@ -62,7 +45,9 @@ def inputs(name, dtype):
 )
 def test_attention(place, name, dtype):
     arrays, options = inputs(name, dtype)
-    place.check(oracle(*arrays, **options), functools.partial(dnnops.attention, **options), *map(place.put, arrays))
+    place.check(
+        oracles.attention(*arrays, **options), functools.partial(dnnops.attention, **options), *map(place.put, arrays)
+    )
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -71,7 +56,7 @@ def test_array_api_reference(name):
 
     tensors, options = inputs(name, torch.float64)
     y = dnnops.attention(*(xp.asarray(tensor.numpy(), device=xp.Device("device1")) for tensor in tensors), **options)
-    assert_matches(torch.from_dlpack(y.to_device(xp.Device("CPU_DEVICE"))), oracle(*tensors, **options))
+    assert_matches(torch.from_dlpack(y.to_device(xp.Device("CPU_DEVICE"))), oracles.attention(*tensors, **options))
 
 
 def test_the_drop_in_takes_heads_split_from_one_projection(place):
@@ -85,7 +70,10 @@ def test_the_drop_in_takes_heads_split_from_one_projection(place):
 @pytest.mark.parametrize("name", ["causal", "boolean mask"])
 def test_nothing_leaks_from_a_hidden_key_or_value(place, name, dtype):
     (q, k, v, *mask), options = inputs(name, dtype)
-    expected, sees = oracle(q, k, v, *mask, **options), mask[0][..., 100] if mask else torch.arange(200) >= 100
+    expected, sees = (
+        oracles.attention(q, k, v, *mask, **options),
+        mask[0][..., 100] if mask else torch.arange(200) >= 100,
+    )
     k[..., 100, :], v[..., 100, :2] = torch.nan, torch.tensor([torch.nan, torch.inf])
     expected = expected.where(~sees[..., None], torch.nan)
     place.check(expected, dnnops.attention, *map(place.put, (q, k, v, *mask)), **options)

@@ -11,7 +11,6 @@ import dnnops.functional as F
 from dnnops.kernels.formulas import ACTIVATIONS, BINARY_PARTIALS
 from tests import oracles
 from tests.places import assert_matches
-from tests.test_attention import oracle as attention_oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 IMAGE, SIGNAL, VOLUME = (2, 12, 9, 10), (2, 6, 37), (2, 4, 4, 5, 6)
@@ -26,7 +25,7 @@ def both(function, *shapes):
 
 
 def attending(shapes, **options):
-    return *(functools.partial(function, **options) for function in (dnnops.attention, attention_oracle)), shapes
+    return *(functools.partial(function, **options) for function in (dnnops.attention, oracles.attention)), shapes
 
 
 def with_statistics(x, weight):
@@ -89,7 +88,7 @@ OTHERS = {
         [(2, 4, 9, 5), (1, 2, 20, 5), (1, 2, 20, 5)], causal="bottom_right", soft_cap=1.5
     ),
     "attention, learned mask": attending([(2, 2, 9, 8), (2, 1, 20, 8), (2, 1, 20, 8), (2, 9, 20)]),
-    "attention, boolean mask": (hiding(dnnops.attention), hiding(attention_oracle), [(20, 8), (30, 8), (30, 8)]),
+    "attention, boolean mask": (hiding(dnnops.attention), hiding(oracles.attention), [(20, 8), (30, 8), (30, 8)]),
     "layer norm": both(lambda F, x, w, b: F.layer_norm(x, (37,), w, b), SIGNAL, (37,), (37,)),
     "layer norm's statistics": (
         functools.partial(dnnops.layer_norm, return_stats=True),
@@ -209,7 +208,7 @@ def test_ties_and_zeros(place, name):
 
 def test_nothing_leaks_from_a_hidden_key(place):
     q, k, v = random_like([(6, 8)] * 3, torch.float32)
-    mask, (expected, *_) = torch.arange(6) < 5, gradients(attention_oracle, [q.double(), k[:5], v[:5]], q.dtype)
+    mask, (expected, *_) = torch.arange(6) < 5, gradients(oracles.attention, [q.double(), k[:5], v[:5]], q.dtype)
     k[5] = v[5] = torch.nan
     dq, dk, dv = gradients(lambda *a: dnnops.attention(*a, place.put(mask)), list(map(place.put, (q, k, v))), q.dtype)
     assert_matches(dq, expected)

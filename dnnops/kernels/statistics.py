@@ -208,7 +208,8 @@ class Moments(NamedTuple):
         """Three constants for `__call__`, then the mean and the biased variance."""
         floor = for_namespace(self.root_eps)
         scale = xp.reciprocal(deviation + floor)
-        inverse = scale * xp.pow(deviation * scale * (deviation * scale) + floor * scale * (floor * scale), -0.5)
+        share = xp.where(deviation == math.inf, 1.0, deviation * scale)
+        inverse = scale * xp.pow(share * share + floor * scale * (floor * scale), -0.5)
         return high * -0.5, inverse * 2, -low * inverse, high + low, deviation * deviation
 
     @staticmethod
