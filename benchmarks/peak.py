@@ -27,4 +27,4 @@ def runner(threads):
     data = np.random.default_rng(0).random(2 * lanes, np.float32)
     plan.launch(chains, Tensor.dense(float32, data.shape), TURNS, Fixed(lanes), schedule=Schedule(threads, 1), cost=0)
     run = backend.bind(plan)
-    return lambda: run([data.ctypes.data, 0], 0), 2 * lanes * CHAINS * TURNS * threads
+    return lambda: run(0, data.ctypes.data, 0), 2 * lanes * CHAINS * TURNS * threads

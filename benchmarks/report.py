@@ -55,7 +55,7 @@ def microseconds(run, seconds, finish=lambda: None):
         start = time.perf_counter()
         for _ in range(count):
             run()
-        finish()
+        getattr(run, "wait", finish)()
         return (time.perf_counter() - start) / count
 
     timed(1)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from importlib import import_module
 from typing import NamedTuple
 
@@ -70,7 +71,7 @@ def native(case):
     if case.op in calls:
         return functools.partial(calls[case.op][0], **calls[case.op][1])
     if case.op == "group_norm":
-        return lambda x, *affine, groups=get("groups"): dnnops.group_norm(x, groups, *affine)
+        return lambda x, *affine: dnnops.group_norm(x, get("groups"), *affine)
     if case.op == "batch_norm":
         return (
             (lambda x, *affine: dnnops.batch_norm(x, None, None, *affine, training=True))
@@ -97,13 +98,29 @@ def with_dnnops(case, x, weights, way=Way("torch", "functional")):  # noqa: B008
             _differentiated(case, function, way),
             (convert(way.library, runners.cotangent(case, x, weights)), *arrays),
         )
-    if way.interface == "compile":
-        bound, arrays = (function, arrays) if case.trains else (lambda x: function(x, *constants), arrays[:1])
-        compiled = dnnops.compile(bound)
-    run = functools.partial(compiled if way.interface == "compile" else function, *arrays)
-    return (
-        (lambda wait=import_module("jax").block_until_ready: wait(run())) if way.library == "jax" and x.is_cpu else run
-    )
+    if way.interface == "compile" and case.trains:
+        run = functools.partial(dnnops.compile(function), *arrays)
+    elif way.interface == "compile":
+        run = functools.partial(dnnops.compile(lambda x: function(x, *constants)), arrays[0])
+    else:
+        run = functools.partial(function, *arrays)
+    if way.library != "jax":
+        return run
+    return _Queued(run, [])
+
+
+class _Queued(NamedTuple):
+    """JAX only queues a call, on a stream that PyTorch does not wait for."""
+
+    run: Callable
+    latest: list
+
+    def __call__(self):
+        self.latest[:] = [self.run()]
+        return self.latest[0]
+
+    def wait(self):
+        import_module("jax").block_until_ready(self.latest)
 
 
 def _lstm(case, module, way):

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+from dnnops import running
+from dnnops.calls import Arrays, Call, clean_arrays
 from dnnops.interop import library_of, signatures
 from dnnops.interop.arguments import is_tracked, storage
 from dnnops.kernels import progress
 from dnnops.planner.problem import Operator
 from dnnops.planner.store import remember, runners
-
-Arrays = tuple[Any, ...]
+from dnnops.tuning import tuned_choice
 
 # While this is set, it receives each call in place of the kernels. `explain` uses it, and so can a tracer.
 interceptor: ContextVar[Callable[[Operator, Arrays, Any], Any] | None] = ContextVar("interceptor", default=None)
@@ -46,9 +48,6 @@ def call(operator: Operator, arrays: Arrays, options: tuple[Any, ...]) -> Any:
 
 def prepared(operator: Operator, arrays: Arrays, options: tuple[Any, ...]) -> tuple[Arrays, tuple[Any, ...], Any]:
     """The call's cleaned arrays and options, and the function that runs it, which is made if need be."""
-    from dnnops.calls import Call, clean_arrays
-    from dnnops.tuning import tuned_choice
-
     arrays, options = clean_arrays(operator, arrays), frozen(options)
     key = (operator, options, *(array if array is None else signatures[type(array)](array) for array in arrays))
     run = runners.get(key)
@@ -58,11 +57,23 @@ def prepared(operator: Operator, arrays: Arrays, options: tuple[Any, ...]) -> tu
             tracker = min(trackers, key=lambda name: not name.startswith("dnnops.graph"))
             run = importlib.import_module(tracker).runner(operator, options, arrays)
         else:
-            checked = Call(operator, arrays, options)
-            with progress.watched():
-                run = checked.runner(tuned_choice(checked, arrays))
+            run = _planned(Call(operator, arrays, options), arrays)
         remember(key, run)
     return arrays, options, run
+
+
+def _planned(checked: Call, arrays: Arrays) -> running.Run:
+    if not checked.device.has_kernels:
+        return functools.partial(running.reference, checked)
+    with progress.watched():
+        plan = checked.plan(tuned_choice(checked, arrays))
+        plan.backend.precompile(plan)
+        return running.runner(checked, plan)
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    """A call returns a lone result as it is."""
+    return results if type(results) is tuple else (results,)
 
 
 def frozen(option: Any) -> Any:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from dnnops.dispatch import Arrays, frozen, interceptor
+from dnnops.calls import Arrays, Call, clean_arrays
+from dnnops.dispatch import frozen, interceptor
 from dnnops.planner.plan import Plan
 from dnnops.planner.problem import Operator
+from dnnops.tuning import stored_choice
 
 
 class _Captured(BaseException):
@@ -16,7 +18,6 @@ class _Captured(BaseException):
 
 def capture(op: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Operator, Arrays, tuple[Any, ...]]:
     """The first operator that `op` calls, with its cleaned arrays and its options."""
-    from dnnops.calls import clean_arrays
 
     def stop(operator: Operator, arrays: Arrays, options: tuple[Any, ...]) -> None:
         raise _Captured(operator, clean_arrays(operator, arrays), frozen(options))
@@ -39,8 +40,5 @@ def explain(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
     >>> dnnops.explain(dnnops.softmax, np.ones((2, 3))).subject
     'softmax of float64[2, 3]'
     """
-    from dnnops.calls import Call
-    from dnnops.tuning import stored_choice
-
     call = Call(*capture(op, *args, **kwargs))
     return call.plan(stored_choice(call) or ())

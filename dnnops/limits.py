@@ -46,7 +46,7 @@ def _microseconds(backend: Backend, like: Tensor, count: int, build: Callable[..
     run, times = backend.bind(plan), []
     for _ in range(6):
         start = time.perf_counter()
-        run([address for address, _ in buffers], 0)
+        run(0, *(address for address, _ in buffers))
         backend.synchronize(0)
         times.append(time.perf_counter() - start)
     return min(times) * 1e6

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import time
 
+from dnnops import running
 from dnnops.backends import backend_for
 from dnnops.calls import Arrays, Call
 from dnnops.kernels import cache
@@ -41,7 +42,7 @@ def time_candidates(call: Call, arrays: Arrays) -> dict[Choice, float]:
     """The seconds a call takes with each candidate. The planner's own choice is the empty tuple."""
     own, stream = call.plan(), call.library.stream(call.device)
     choices = [choice for choice in own.alternatives() if call.plan(choice).cost <= HOPELESS * own.cost]
-    runners = {choice: call.runner(choice) for choice in choices}
+    runners = {choice: running.runner(call, call.plan(choice)) for choice in choices}
 
     def seconds_per_call(choice: Choice, count: int) -> float:
         start = time.perf_counter()

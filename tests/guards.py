@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import dnnops
-from dnnops import calls
+from dnnops import running
 from dnnops.cpu.backend import CpuBackend
 from dnnops.interop.torch_tensors import TorchTensors
 from dnnops.planner.layout import round_up
@@ -58,5 +58,7 @@ def guard_allocations(monkeypatch, side):
     monkeypatch.setattr(TorchTensors, "allocator", lambda *given: lambda: guarded_like(allocator(*given)(), side))
     monkeypatch.setattr(CpuBackend, "allocate", allocate)
     monkeypatch.setattr(
-        calls, "thread_scratch", lambda size: guarded_bytes(round_up(size - SCRATCH_ALIGNMENT, SCRATCH_ALIGNMENT), side)
+        running,
+        "thread_scratch",
+        lambda size: guarded_bytes(round_up(size - SCRATCH_ALIGNMENT, SCRATCH_ALIGNMENT), side),
     )

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import dnnops
-from dnnops import calls
+from dnnops import calls, running
 from dnnops.inspection import capture
 from dnnops.interop.torch_tensors import TorchTensors
 from dnnops.planner import store
@@ -77,7 +77,9 @@ class Place:
         for choice in call.plan().alternatives():
             message = str(call.plan(choice))
             for put in self.placements():
-                assert_matches(call.runner(choice)(tuple(map(put, arrays))), expected, scale, message)
+                assert_matches(
+                    running.runner(call, call.plan(choice))(tuple(map(put, arrays))), expected, scale, message
+                )
 
 
 def poisoned(allocator):
@@ -100,7 +102,7 @@ def enter(name, monkeypatch):
         monkeypatch.setattr(calls, "backend_for", lambda device: simulator.BACKEND)
     monkeypatch.setattr(type(calls.backend_for(calls.HOST)), "precompile", lambda self, plan: None)
     store.runners.clear()
-    monkeypatch.setattr(calls, "thread_scratch", lambda size: np.full(size, 0xFF, np.uint8))
+    monkeypatch.setattr(running, "thread_scratch", lambda size: np.full(size, 0xFF, np.uint8))
     monkeypatch.setattr(TorchTensors, "allocator", poisoned(TorchTensors.allocator))
     yield Place(name)
     store.runners.clear()

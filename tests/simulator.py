@@ -242,7 +242,8 @@ class Grid:
 
     def shfl(self, modifiers, mask, values, lane, *_):
         self.whole(mask, WARP)
-        return [values[np.arange(len(mask)) // WARP * WARP + lane % WARP]]
+        threads = np.arange(len(mask))
+        return [values[threads ^ lane if "bfly" in modifiers else threads // WARP * WARP + lane % WARP]]
 
     def mapa(self, modifiers, mask, addresses, peer):
         return [addresses + (peer + 1 << PEER_SHIFT)]
@@ -348,7 +349,7 @@ class Simulator:
         pass
 
     def bind(self, plan):
-        def run(addresses, stream):
+        def run(stream, *addresses, owners=plan.owners):
             with np.errstate(all="ignore"):
                 for place, step in enumerate(plan.steps):
                     if isinstance(step.schedule, Repeat):
@@ -362,17 +363,17 @@ class Simulator:
 
     def execute(self, step, addresses, turn):
         if isinstance(step.schedule, cublas.Product):
-            out, *factors = (matrix(tensor, addresses) for tensor in step.schedule[:3])
-            left, right, before = (
-                from_half(m, "bf16") if m.dtype == np.uint16 else m.astype(np.float64) for m in (*factors, out)
+            out, *operands = (matrix(tensor, addresses) for tensor in step.schedule[:4] if tensor)
+            left, right, *addend = (
+                from_half(m, "bf16") if m.dtype == np.uint16 else m.astype(np.float64) for m in operands
             )
-            result = left @ right.mT + (before if step.schedule.add else 0)
+            result = left @ right.mT + sum(addend)
             out[...] = bfloat16.encode(result) if out.dtype == np.uint16 else result
             return
         signature, words, spans = Signature(step), [turn], []
         for value in signature.values:
             if isinstance(value, Tensor):
-                words += [addresses[value.slot], value.offset]
+                words.append(addresses[value.slot] + value.offset)
                 spans.append([addresses[value.slot] + value.offset + edge for edge in value.span])
             else:
                 words.append(word(value))

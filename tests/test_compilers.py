@@ -11,7 +11,6 @@ from dnnops import calls
 from dnnops.cpu import compiler
 from dnnops.cpu.backend import CpuBackend
 from dnnops.cpu.target import Target
-from dnnops.gpu.backend import kernel_words
 from dnnops.gpu.schedule import Launch
 from dnnops.kernels.signature import Signature
 from tests import simulator
@@ -73,7 +72,7 @@ def test_cuda(monkeypatch, family, capability, dtype):
     signatures = [Signature(step) for step in plan.steps + plan.standby if isinstance(step.schedule, Launch)]
     assert signatures
     for signature in {signature.key: signature for signature in signatures}.values():
-        assert toolchain.compile_kernel(signature, kernel_words(signature), capability).startswith(b"\x7fELF")
+        assert toolchain.compile_kernel(signature, capability).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(

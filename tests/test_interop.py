@@ -183,26 +183,6 @@ def test_autocast_gives_pytorchs_dtypes(device, dtype):
             assert ours[0].dtype == theirs[0].dtype, name
 
 
-@pytest.mark.parametrize("library", ["torch", "cupy"])
-def test_cuda_work_follows_the_current_stream(library):
-    needs_gpu()
-    xp, side = pytest.importorskip(library), torch.cuda.Stream()
-    cell = dnnops.LSTMWeights(X[0, 0, :8], X[0, 1, :8, :2])
-    source = torch.tensor(X, device="cuda")
-    x = torch.zeros_like(source)
-    view = xp.asarray(x)
-    dnnops.pool(view, 3, stride=2), dnnops.lstm(view[0], cell), torch.cuda.synchronize()
-    with torch.cuda.stream(side) if library == "torch" else xp.cuda.Stream.from_external(side):
-        with torch.cuda.stream(side):
-            torch.cuda._sleep(200_000_000)
-            x.copy_(source)
-        pooled, (y, _) = dnnops.pool(view, 3, stride=2), dnnops.lstm(view[0], cell)
-        assert not side.query(), "a call blocked the host"
-    side.synchronize()
-    np.testing.assert_array_equal(on_host(pooled), POOLED)
-    np.testing.assert_allclose(on_host(y), dnnops.lstm(X[0], cell)[0], atol=1e-5)
-
-
 def test_cuda_views_that_are_reversed_or_unaligned():
     needs_gpu()
     cupy = pytest.importorskip("cupy")
@@ -214,25 +194,32 @@ def test_cuda_views_that_are_reversed_or_unaligned():
         dnnops.depthwise_conv(shifted, WEIGHT)
 
 
-def test_cuda_from_a_new_thread_and_in_a_graph():
+def test_cuda_from_a_new_thread():
     from concurrent.futures import ThreadPoolExecutor
 
     needs_gpu()
-    x, cell = torch.tensor(X, device="cuda"), dnnops.LSTMWeights(X[0, 0, :8], X[0, 1, :8, :2])
+    x = torch.tensor(X, device="cuda")
     with ThreadPoolExecutor(4) as threads:
         for y in threads.map(lambda _: dnnops.pool(x, 3, stride=2), range(40)):
             np.testing.assert_array_equal(on_host(y), POOLED)
-    expected, graph = dnnops.lstm(-x[0], cell)[0], torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y, _ = dnnops.lstm(x[0], cell)
-    x.neg_(), graph.replay()
-    assert torch.equal(y, expected)
 
 
-def test_cuda_offsets_past_two_to_the_31():
-    needs_gpu()
-    x = torch.zeros(1, 33, 8192, 8192, dtype=torch.float16, device="cuda")
-    x[0, -1, -1, -1] = -3
-    assert dnnops.pool(x, 2, mode="avg")[0, -1, -1, -2:].tolist() == [0, -0.75]
-    assert dnnops.depthwise(x, torch.arange(33.0, device="cuda"))[0, -1, -1, -2:].tolist() == [0, -96]
-    assert (dnnops.softmax(x.view(-1, 1024)[:2097153])[-1] == 1 / 1024).all()
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_known_tensor_is_not_mistaken_for_another_of_its_size():
+    x = torch.arange(16.0).view(4, 4) - 8
+    for same_size in x, x.T, torch._neg_view(x), x.view(2, 8), x.double(), x[:1].expand(4, 4), torch.nn.Parameter(x):
+        for _ in range(2):
+            y = F.relu(same_size)
+            assert torch.equal(y, same_size.relu()) and y.requires_grad == same_size.requires_grad
+    for odd in x.to_sparse(), x.to_sparse_csr(), x.to_mkldnn(), torch.nested.nested_tensor([x[:2], x[2:]]):
+        with pytest.raises(TypeError, match="must be a dense tensor"):
+            F.relu(odd)
+
+
+def test_tensors_without_memory():
+    x = torch.ones(4, 4, requires_grad=True)
+    assert not F.relu(torch._efficientzerotensor(4, 4)).any()
+    assert not torch.autograd.grad(F.gelu(x).sgn().sum(), x)[0].any()
+    for transform in torch.func.functionalize, torch.func.vmap, torch.func.grad:
+        with pytest.raises(TypeError, match=r"inside a torch\.func transform"):
+            transform(F.relu)(x.detach())

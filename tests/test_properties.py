@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import dnnops
-from dnnops import calls
+from dnnops import calls, running
 from dnnops.gradients.reverse import reverse_of
 from dnnops.inspection import capture
 from tests.places import assert_matches, flatten
@@ -47,12 +47,14 @@ def as_tensors(result):
     )
 
 
-def each_plan(op, *args, **kwargs):
-    """The call's result under each candidate, and the plan that gave it."""
+def under_each_plan(check, op, *args, **kwargs):
+    """Call check(result, plan) for each candidate, and count them."""
     operator, arrays, options = capture(op, *args, **kwargs)
     call = calls.Call(operator, arrays, options)
-    for plan in map(call.plan, call.plan().alternatives()):
-        yield as_tensors(call.runner_for(plan)(arrays)), plan
+    plans = list(map(call.plan, call.plan().alternatives()))
+    for plan in plans:
+        check(as_tensors(running.runner(call, plan)(arrays)), plan)
+    return len(plans)
 
 
 def check_forward(draw, problem, arrays, expected, put):
@@ -67,30 +69,37 @@ def check_forward(draw, problem, arrays, expected, put):
     elif kind == "out" and problem.has_out:
         out = {"out": put(draw.scatter(flatten(problem.ours(*arrays))[0]))}
         out["out"].fill_(77)
-    for count, (result, plan) in enumerate(each_plan(problem.ours, *arrays, **out), 1):
+
+    def check(result, plan):
         assert_matches(result, expected, problem.scale, plan)
         for array in out.values():
             array.fill_(77)
-    return count
+
+    return under_each_plan(check, problem.ours, *arrays, **out)
 
 
 def check_backward(draw, problem, arrays, put):
     wide = [array.double().requires_grad_() if array.is_floating_point() else array for array in problem.arrays]
     y = flatten(problem.theirs(*wide))[0]
-    dy, wanted = draw.values(*y.shape), tuple(array.requires_grad for array in wide)
+    dy = draw.values(*y.shape)
     if not y.requires_grad:  # every window lay in the padding
         return 0
     expected = torch.autograd.grad(y, [array for array in wide if array.requires_grad], dy.double())
     # Each gradient is a sum of many terms, so its error is measured against its own typical size.
     sizes = [2 ** max(part.square().mean().sqrt().log2().ceil().item(), 0) for part in expected]
     operator, (*inputs, _), options = capture(problem.ours, *arrays)
-    reverse, wanted = reverse_of(operator, options, inputs), wanted + (False,) * (len(inputs) - len(wanted))
+    reverse, wanted = (
+        reverse_of(operator, options, inputs),
+        tuple(x is not None and x.is_floating_point() for x in inputs),
+    )
     outputs, saved = reverse.run(inputs)
     cotangents = [put(draw.scatter(dy)), *[None] * (len(outputs) - 1)]
-    for count, (found, plan) in enumerate(each_plan(reverse.gradients, saved, cotangents, wanted), 1):
+
+    def check(found, plan):
         for got, right, size in zip(found, expected, sizes, strict=True):
             assert_matches(got / size, right / size, 2 * problem.scale, plan)
-    return count
+
+    return under_each_plan(check, reverse.gradients, saved, cotangents, wanted)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -21,7 +21,7 @@ from dask.task_spec import Task, TaskRef
 from dnnops.calls import clean_arrays
 from dnnops.chunked.axes import Cuts, Labels, cuts_of, localised
 from dnnops.dispatch import call
-from dnnops.interop.arguments import Argument, is_array
+from dnnops.interop.arguments import described, is_array
 from dnnops.ops.elementwise import eltwise
 from dnnops.ops.movement import Concat
 from dnnops.ops.reduce import REDUCE, Reduce
@@ -42,12 +42,9 @@ def _run(operator: Operator, options: tuple[Any, ...], arrays: tuple[Any, ...]) 
     *inputs, out = clean_arrays(operator, arrays)
     if out is not None:
         raise TypeError("Dask arrays cannot be written in place: use the returned array, and `dask.array.store`")
-    described: list[Any] = [
-        Argument.of(array, operator.array_name(slot), slot).tensor if is_array(array) else array and (slot, array.spec)
-        for slot, array in enumerate(inputs)
-    ]
-    problem = operator.check(*described, *options)
-    if any(isinstance(tensor, Tensor) and tensor.blocks for tensor in (*described, *problem.outputs)):
+    tensors = described(operator, inputs)
+    problem = operator.check(*tensors, *options)
+    if any(isinstance(tensor, Tensor) and tensor.blocks for tensor in (*tensors, *problem.outputs)):
         raise TypeError("a Dask array cannot be Blocked")
     if isinstance(problem, Concat):
         return da.concatenate(
@@ -59,7 +56,7 @@ def _run(operator: Operator, options: tuple[Any, ...], arrays: tuple[Any, ...]) 
         and any(inputs[0].numblocks[axis] > 1 for axis in problem.axes)
     ):
         return _in_a_tree(problem, inputs[0])
-    results = _in_blocks(_Work(operator, options, described[0]), problem, cuts_of(problem, described), inputs)
+    results = _in_blocks(_Work(operator, options, tensors[0]), problem, cuts_of(problem, tensors), inputs)
     return results[0] if len(results) == 1 else tuple(results)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from dnnops.cpu import (
     attention_gradient,
     contractions,
     correlations,
+    entry,
     gathers,
     loader,
     lstm,
@@ -71,25 +71,24 @@ class CpuBackend:
     def bind(self, plan: Plan) -> Runner:
         signatures = [Signature(step) for step in plan.steps]
         arguments = [[part for value in signature.values for part in _words(value)] for signature in signatures]
-        header = 1 + len(plan.steps) * team.STEP_BYTES // 8
+        header, (run, _, visit) = (team.HEADER_BYTES + len(plan.steps) * team.STEP_BYTES) // 8, team.entry_points()
         program = np.empty(header + sum(map(len, arguments)), np.int64)
-        table, position = [len(plan.steps)], header
+        table, position = [team.address, visit, len(plan.steps)], header
         for step, signature, words in zip(plan.steps, signatures, arguments, strict=True):
             seats, share, phases = step.schedule
             table += [loader.kernel_address(signature), program.ctypes.data + 8 * position, phases, seats, share]
             position += len(words)
         program[:] = table + [part for words in arguments for part in words]
 
-        (native, _, visit), pack = team.entry_points(), struct.Struct(f"{4 + plan.slots}Q").pack
-        crew, start, size = team.address, program.ctypes.data, team.size
+        launch = entry.builtin(run, program.ctypes.data, 0, None, (program, plan.owners))
         seats = max((step.schedule.seats for step in plan.steps), default=1)
 
-        def run(addresses: list[int], stream: int, keep_alive: object = program) -> None:
-            if seats > 1 and size.value < seats:
+        def launch_on_team(*values: int) -> None:
+            if team.size.value < seats:  # at first, and after a fork
                 team.grow(seats)
-            native(pack(crew, start, visit, stream, *addresses))
+            launch(*values)
 
-        return run
+        return launch_on_team if seats > 1 else launch
 
     def allocate(self, size: int) -> tuple[int, np.ndarray]:
         buffer = np.empty(size + LINE_BYTES, np.uint8)

@@ -75,8 +75,8 @@ def compile_kernel(signature: Signature, target: Target) -> llvm.ModuleRef:
     return compile_functions([kernel], target)
 
 
-def compile_functions(functions: Sequence[Callable[..., None]], target: Target) -> llvm.ModuleRef:
-    """An optimised module that exports `functions`, which take 64-bit integers, under their own names."""
+def compile_functions(functions: Sequence[Callable[..., Any]], target: Target) -> llvm.ModuleRef:
+    """An optimised module that exports `functions`, which take 64-bit integers and return one, or 0 for None."""
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
     flags.nrt, flags.error_model = False, "numpy"
@@ -84,13 +84,13 @@ def compile_functions(functions: Sequence[Callable[..., None]], target: Target) 
     for function in functions:
         arguments = (types.int64,) * function.__code__.co_argcount
         result = compiler.compile_extra(
-            cpu_target.typing_context, context, function, arguments, types.void, flags, {}, library
+            cpu_target.typing_context, context, function, arguments, None, flags, {}, library
         )
-        entry = ir.Function(entries, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)), function.__name__)
+        entry = ir.Function(entries, ir.FunctionType(I64, [I64] * len(arguments)), function.__name__)
         builder = ir.IRBuilder(entry.append_basic_block())
         inner = context.declare_function(entries, result.fndesc)
-        context.call_conv.call_function(builder, inner, types.void, arguments, entry.args)
-        builder.ret_void()
+        _, value = context.call_conv.call_function(builder, inner, result.fndesc.restype, arguments, entry.args)
+        builder.ret(I64(0) if result.fndesc.restype == types.void else value)
 
     machine = target_machine(target)
     module, *others = (llvm.parse_assembly(source) for source in dict.fromkeys([str(entries), *library.sources]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib
 import itertools
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -24,7 +25,7 @@ def _toolchain() -> str:
     return f"numba {version('numba')} llvm {llvm.llvm_version_info} {host()}"
 
 
-def _immortal(resource: Any) -> Any:
+def immortal(resource: Any) -> Any:
     """Workers may still be running this code while the interpreter exits, so it must never be freed."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(resource))
     return resource
@@ -33,7 +34,7 @@ def _immortal(resource: Any) -> Any:
 @functools.cache
 def _linker() -> llvm.LLJIT:
     """The older linker maps each section apart, and aborts if they land more than 2 GB from each other."""
-    return _immortal(llvm.create_lljit_compiler(use_jit_link=True))
+    return immortal(llvm.create_lljit_compiler(use_jit_link=True))
 
 
 def _object_code(key: str, build: Callable[[Any], llvm.ModuleRef]) -> bytes:
@@ -52,9 +53,18 @@ def load(key: str, names: Sequence[str], build: Callable[[Any], llvm.ModuleRef])
             library = llvm.JITLibraryBuilder().add_object_img(_object_code(key, build)).add_current_process()
             for name in names:
                 library.export_symbol(name)
-            linked = _immortal(library.link(_linker(), f"dnnops{next(_serials)}"))
+            linked = immortal(library.link(_linker(), f"dnnops{next(_serials)}"))
             _addresses[key] = [linked[name] for name in names]
         return _addresses[key]
+
+
+def host_functions(module: str, *names: str) -> list[int]:
+    """The addresses of these functions of integers, compiled. Their module is imported only if the cache misses."""
+
+    def build(compiler: Any) -> llvm.ModuleRef:
+        return compiler.compile_functions([getattr(importlib.import_module(module), name) for name in names], host())
+
+    return load(module, names, build)
 
 
 def precompile(signature: Signature) -> None:

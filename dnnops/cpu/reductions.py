@@ -92,8 +92,11 @@ class _Along(_Walk):
                     self.fetch(cell)
                     yield cell
 
-    def total(self, fold: Fold, parts: Sequence[Value]) -> Value:
-        wide, total = parts
+    def totals(self, folds: Sequence[Fold], *parts: Sequence[Value]) -> Sequence[Value]:
+        return list(map(self._total, folds, *parts))
+
+    @staticmethod
+    def _total(fold: Fold, wide: Value, total: Value) -> Value:
         for first in range(0, wide.lanes, total.lanes):
             total = fold.merge(total, shuffle([wide], range(first, first + total.lanes)))
         return fold_lanes(lambda left, right: (fold.merge(*left, *right),), (total,))[0]
@@ -110,7 +113,7 @@ class _Down(_Walk):
             self.fetch(cell)
             yield cell
 
-    def total(self, fold: Fold, parts: Sequence[Value]) -> Value:
+    def totals(self, folds: Sequence[Fold], *parts: Sequence[Value]) -> Sequence[Value]:
         return parts[0]
 
     def result_cell(self) -> Cell:

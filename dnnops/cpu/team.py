@@ -6,11 +6,9 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable
-from typing import Any
 
 from dnnops.cpu import loader
-from dnnops.cpu.target import host
+from dnnops.cpu.entry import address_of
 from dnnops.kernels import cache
 from dnnops.settings import MOST_THREADS
 
@@ -18,7 +16,8 @@ from dnnops.settings import MOST_THREADS
 SIZE, YIELD, ACQUIRE, RELEASE, BUSY, STEP, ADDRESSES, POOL, DONE, SEATS = 0, 8, 16, 24, 128, 256, 264, 272, 384, 512
 STATE, ASLEEP, LOCK, CLAIMED, SEAT_BYTES = 0, 8, 16, 128, 256  # within a seat
 IDLE, OFFERED, TAKEN = 0, 1, 2
-STEP_BYTES = 40  # a program is its length, then for each step: kernel, words, phases, seats, share
+# A program holds the team, `visit` and its length; then for each step: kernel, words, phases, seats and share.
+HEADER_BYTES, STEP_BYTES = 24, 40
 
 _libc = ctypes.CDLL(None)
 _calloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("calloc", _libc))
@@ -43,7 +42,7 @@ def _reset() -> None:
         (ACQUIRE, _acquire),
         (RELEASE, ctypes.pythonapi.PyThread_release_lock),
     ):
-        _word(offset).value = ctypes.cast(function, ctypes.c_void_p).value or 0
+        _word(offset).value = address_of(function)
 
 
 _reset()
@@ -51,26 +50,15 @@ os.register_at_fork(after_in_child=_reset)  # the child has no workers, and star
 
 
 @functools.cache
-def entry_points() -> tuple[Callable[[bytes], None], Callable[[int, int], None], int]:
-    """`run` and `work` of `team_loops`, which both release the GIL; and the address of its `visit`."""
-
-    def build(compiler: Any) -> Any:
-        from dnnops.cpu import team_loops
-
-        return compiler.compile_functions([team_loops.run, team_loops.work, team_loops.visit], host())
-
-    run, work, visit = loader.load("team", ["run", "work", "visit"], build)
-    return (
-        ctypes.CFUNCTYPE(None, ctypes.c_char_p)(run),
-        ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(work),
-        visit,
-    )
+def entry_points() -> list[int]:
+    return loader.host_functions("dnnops.cpu.team_loops", "run", "work", "visit")
 
 
 def grow(seats: int) -> None:
+    work = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(entry_points()[1])  # it runs without the GIL
     with cache.compiling:
         for seat in range(size.value, seats):
             lock = _word(SEATS + seat * SEAT_BYTES + LOCK).value = _new_lock()
             _acquire(lock, 1)
-            threading.Thread(target=entry_points()[1], args=(address, seat), name=f"dnnops-{seat}", daemon=True).start()
+            threading.Thread(target=work, args=(address, seat), name=f"dnnops-{seat}", daemon=True).start()
             size.value = seat + 1

@@ -7,14 +7,7 @@ a step alone, however late the workers are.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
-from llvmlite import ir
-from numba import njit, types
-from numba.extending import intrinsic
-
-from dnnops.cpu.target import host
+from dnnops.cpu.primitives import add, ask, call, get, helper, pause, put, replace, swap
 from dnnops.cpu.team import (
     ACQUIRE,
     ADDRESSES,
@@ -22,6 +15,7 @@ from dnnops.cpu.team import (
     BUSY,
     CLAIMED,
     DONE,
+    HEADER_BYTES,
     IDLE,
     LOCK,
     OFFERED,
@@ -37,65 +31,17 @@ from dnnops.cpu.team import (
     YIELD,
 )
 
-I64 = ir.IntType(64)
 PATIENCE = 100  # spins before taking another thread's tasks in a step of many phases
 SPINS = 1000  # spins before offering the core to other threads
 YIELDS = 300  # offers before an idle worker sleeps
 
-helper = njit(_nrt=False, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, inline="never")
 
-
-def _primitive(result: Any, emit: Callable[..., Any]) -> Any:
-    """A function of 64-bit integers that `emit(builder, *arguments)` lowers."""
-
-    def lower(context: Any, builder: ir.IRBuilder, _: Any, arguments: Sequence[ir.Value]) -> Any:
-        return emit(builder, *(builder.extract_value(arguments[0], n) for n in range(len(arguments[0].type))))
-
-    @intrinsic
-    def primitive(_: Any, *arguments: Any) -> tuple[Any, Any]:
-        return result(types.StarArgTuple.from_types([types.int64] * len(arguments))), lower
-
-    return primitive
-
-
-def _word(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
-    return builder.inttoptr(address, I64.as_pointer())
-
-
-def _store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
-    builder.store_atomic(value, _word(builder, address), "release", 8)
-
-
-def _call(builder: ir.IRBuilder, function: ir.Value, *arguments: ir.Value) -> None:
-    builder.call(
-        builder.inttoptr(function, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer()), arguments
-    )
-
-
-def _ask(builder: ir.IRBuilder, function: ir.Value) -> ir.Value:
-    """Call a C function that takes nothing and returns an int."""
-    return builder.sext(
-        builder.call(builder.inttoptr(function, ir.FunctionType(ir.IntType(32), []).as_pointer()), []), I64
-    )
-
-
-def _pause(builder: ir.IRBuilder, _: ir.Value) -> None:
-    if host().is_x86:
-        builder.call(
-            builder.module.declare_intrinsic("llvm.x86.sse2.pause", (), ir.FunctionType(ir.VoidType(), [])), []
-        )
-
-
-get = _primitive(types.int64, lambda b, at: b.load_atomic(_word(b, at), "seq_cst", 8, typ=I64))
-put = _primitive(types.void, _store)
-swap = _primitive(types.int64, lambda b, at, value: b.atomic_rmw("xchg", _word(b, at), value, "seq_cst"))
-add = _primitive(types.int64, lambda b, at, value: b.atomic_rmw("add", _word(b, at), value, "seq_cst"))
-replace = _primitive(
-    types.boolean, lambda b, at, old, new: b.extract_value(b.cmpxchg(_word(b, at), old, new, "seq_cst"), 1)
-)
-call = _primitive(types.void, _call)
-ask = _primitive(types.int64, _ask)
-pause = _primitive(types.void, _pause)
+@helper
+def relax(team: int, spins: int) -> None:
+    if spins > SPINS:
+        call(get(team + YIELD))
+    else:
+        pause(0)
 
 
 @helper
@@ -128,7 +74,7 @@ def serve(team: int, seat: int) -> None:
         phase, eager, spins = phase + 1, stolen, 0
         while phase < phases and get(team + DONE) < goal:
             spins += 1
-            call(get(team + YIELD)) if spins > SPINS else pause(0)
+            relax(team, spins)
 
 
 def work(team: int, seat: int) -> None:
@@ -141,7 +87,7 @@ def work(team: int, seat: int) -> None:
             idle = 0
         elif idle < SPINS + YIELDS:
             idle += 1
-            call(get(team + YIELD)) if idle > SPINS else pause(0)
+            relax(team, idle)
         else:
             swap(mine + ASLEEP, 1)
             # Whoever clears the flag settles it: the caller by releasing the lock, this thread by staying up.
@@ -172,13 +118,13 @@ def lead(team: int, seats: int) -> None:
         spins = 0
         while get(theirs + STATE) != IDLE and not replace(theirs + STATE, OFFERED, IDLE):
             spins += 1
-            call(get(team + YIELD)) if spins > SPINS else pause(0)
+            relax(team, spins)
 
 
-def run(header: int) -> None:
-    """Run a program. `header` holds the team, the program, `visit`, a pool to borrow, and then each slot's buffer."""
-    team, program, pool, addresses = get(header), get(header + 8), get(header + 24), header + 32
-    for step in range(program + 8, program + 8 + get(program) * STEP_BYTES, STEP_BYTES):
+def run(program: int, values: int) -> None:
+    """`values` holds a pool to borrow, and then each slot's address."""
+    team, pool, addresses, first = get(program), get(values), values + 8, program + HEADER_BYTES
+    for step in range(first, first + get(program + 16) * STEP_BYTES, STEP_BYTES):
         seats = get(step + 24)
         if seats == 1 or seats > get(team + SIZE) or swap(team + BUSY, 1):  # a busy team leaves the caller alone
             for phase in range(get(step + 16)):
@@ -189,7 +135,7 @@ def run(header: int) -> None:
         for seat in range(seats):
             put(team + SEATS + seat * SEAT_BYTES + CLAIMED, 0)
         if pool and get(pool) and ask(get(pool + 8)) >= seats:
-            call(get(pool), get(header + 16), team, 0, 0)  # all its threads, since a smaller region would end the rest
+            call(get(pool), get(program + 8), team, 0, 0)  # all its threads, since a smaller region would end the rest
         else:
             lead(team, seats)
         put(team + BUSY, 0)

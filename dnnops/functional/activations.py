@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dnnops.dispatch import call
-from dnnops.functional.common import FLOAT32_ON_CUDA, autocast
+from dnnops.interop.autocast import FLOAT32_ON_CUDA, autocast
 from dnnops.kernels.formulas import Activation, Typed
 from dnnops.ops import checks
 from dnnops.ops.elementwise import CLAMPS, Mapped, activated

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dnnops.dispatch import call
-from dnnops.functional.common import FLOAT32_ON_CUDA, LOWER_PRECISION, autocast
+from dnnops.interop.autocast import FLOAT32_ON_CUDA, LOWER_PRECISION, autocast
 from dnnops.ops import checks
 from dnnops.ops.depthwise import Depthwise
 from dnnops.ops.lrn import Lrn

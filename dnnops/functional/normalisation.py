@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from dnnops.dispatch import call
-from dnnops.functional.common import FLOAT32_ON_CUDA, autocast
+from dnnops.interop.autocast import FLOAT32_ON_CUDA, autocast
 from dnnops.ops import checks, norms
 from dnnops.ops.reduce import Normalise, check_softmax, reduce
 from dnnops.ops.reorder import reorder

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from dnnops.dispatch import call
-from dnnops.functional.common import FLOAT32_ON_CPU, autocast, channels_first, named
+from dnnops.functional.common import channels_first, named
+from dnnops.interop.autocast import FLOAT32_ON_CPU, autocast
 from dnnops.kernels.reducers import Mean
 from dnnops.ops import checks
 from dnnops.ops.pool import Pool, check_adaptive_pool, check_pool

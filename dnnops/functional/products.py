@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from dnnops.dispatch import call
-from dnnops.functional.common import LOWER_PRECISION, autocast, channels_first, named
+from dnnops.functional.common import channels_first, named
+from dnnops.interop.autocast import LOWER_PRECISION, autocast
 from dnnops.ops import checks
 from dnnops.ops.attention import Attention, check_attention
 from dnnops.ops.conv import Conv, check_conv, check_conv_transpose

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import struct
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -22,16 +20,17 @@ from dnnops.gpu import (
     correlations,
     cublas,
     gathers,
+    launches,
     lstm,
     lstm_gradient,
     maps,
     reductions,
+    replay,
     windows,
 )
-from dnnops.gpu.driver import checked
-from dnnops.gpu.replay import Action, with_graphs
+from dnnops.gpu.driver import checked, function_address
+from dnnops.gpu.launches import NativeCall
 from dnnops.gpu.schedule import Gpu, Launch, Repeat
-from dnnops.gpu.threads import BLOCK
 from dnnops.kernels import cache
 from dnnops.kernels.attention import AttentionGradientJob, AttentionJob
 from dnnops.kernels.contraction import ContractJob
@@ -40,11 +39,10 @@ from dnnops.kernels.gather import GatherJob
 from dnnops.kernels.recurrence import RecurrenceJob
 from dnnops.kernels.recurrence_gradient import CellGradientJob
 from dnnops.kernels.reduction import ReduceJob
-from dnnops.kernels.signature import Signature, word
+from dnnops.kernels.signature import Signature
 from dnnops.kernels.window import WindowJob
 from dnnops.planner.maps import MapJob
-from dnnops.planner.plan import Candidates, Plan, Runner, Step
-from dnnops.planner.tensor import COUNTING, Tensor
+from dnnops.planner.plan import Candidates, Plan, Runner
 
 CANDIDATES: dict[type, Any] = {
     MapJob: maps.candidates,
@@ -60,11 +58,6 @@ CANDIDATES: dict[type, Any] = {
 }
 
 LONG_PLAN = 24  # launches, from which a single operator is replayed as a graph too
-
-
-def kernel_words(signature: Signature) -> int:
-    """The turn, then a word for each number, and a buffer and an offset for each tensor."""
-    return 1 + sum(1 + isinstance(value, Tensor) for value in signature.values)
 
 
 @functools.cache
@@ -93,6 +86,8 @@ class CudaBackend:
         self.grain = self.gpu.grain
         self.context = checked(driver.cuDevicePrimaryCtxRetain(device))
         self._functions: dict[str, Any] = {}
+        self._driver = list(map(function_address, launches.DRIVER_FUNCTIONS))
+        self._captured: dict[int, object] = {}
 
     def candidates(self, job: Any) -> Candidates:
         return CANDIDATES[type(job)](self.gpu, job)
@@ -110,7 +105,7 @@ class CudaBackend:
             from dnnops.gpu import toolchain
 
             with self._current():
-                return toolchain.compile_kernel(signature, kernel_words(signature), self.gpu.capability)
+                return toolchain.compile_kernel(signature, self.gpu.capability)
 
         return cache.fetch(f"{_toolchain()} sm_{self.gpu.capability} {signature.key}", compile_now)
 
@@ -131,8 +126,8 @@ class CudaBackend:
             return self._functions[signature.key]
 
     @functools.cached_property
-    def _cublas(self) -> cublas.Handle:
-        return cublas.Handle()
+    def _cublas(self) -> int:
+        return cublas.new_handle()
 
     @functools.cached_property
     def _uploads(self) -> Any:
@@ -145,59 +140,41 @@ class CudaBackend:
                 self._cubin(Signature(step))
 
     def bind(self, plan: Plan) -> Runner:
-        # Each launch reads its buffers' addresses from this table, whose last word counts a loop's turns.
-        table, lock = (ctypes.c_int64 * (plan.slots + 1))(), threading.Lock()
-        actions: list[Action] = []
-        touched: list[set[int]] = []
+        calls: list[NativeCall] = []
         with self._current():
             for step in plan.steps:
                 if isinstance(step.schedule, Repeat):
-                    body = slice(-step.schedule.steps, None)
-                    actions[body], touched[body] = (
-                        [_loop(actions[body], step.schedule.turns, table)],
-                        [set().union(*touched[body])],
-                    )
-                    continue
-                is_product = isinstance(step.schedule, cublas.Product)
-                actions.append(self._cublas.bind(step.schedule) if is_product else self._launcher(step, table))
-                touched.append({tensor.slot for tensor in step.tensors} - {COUNTING})
-        if plan.null_slot is not None or len(actions) >= LONG_PLAN:
-            actions = with_graphs(actions, touched, {plan.null_slot, *range(plan.scratch_slot, plan.slots)})
-        fill, context, current = struct.Struct(f"{plan.slots}Q").pack_into, int(self.context), driver.cuCtxGetCurrent
+                    calls[-1] = calls[-1]._replace(back=step.schedule.steps - 1, turns=step.schedule.turns)
+                elif isinstance(step.schedule, cublas.Product):
+                    calls.append(cublas.native_call(self._cublas, step.schedule))
+                else:
+                    signature = Signature(step)
+                    function = int(self._function(signature))
+                    calls.append(launches.kernel_launch(self._driver[-1], function, step.schedule, signature))
+        on_status = functools.partial(self._on_status, plan.owners)
 
-        def run(addresses: list[int], stream: int) -> None:
-            if int(current()[1]) != context:
-                with self._current():
-                    return run(addresses, stream)
-            with lock:
-                fill(table, 0, *addresses)
-                for action in actions:
-                    action(addresses, stream)
+        def runner(calls: Sequence[NativeCall], reports_capture: bool = False) -> Runner:
+            return launches.runner(
+                calls, plan.slots, int(self.context), self._driver, on_status, reports_capture=reports_capture
+            )
 
-        return run
+        whole = runner(calls, bool(plan.owners))
+        if plan.null_slot is None and len(calls) < LONG_PLAN:
+            return whole
+        part = replay.replayed_part(calls, {plan.null_slot, *range(plan.scratch_slot, plan.slots)})
+        if sum(call.turns for call in calls[part]) < replay.LEAST_LAUNCHES:
+            return whole
+        parts = [runner(some) if some else None for some in (calls[: part.start], calls[part], calls[part.stop :])]
+        slots = set().union(*(call.slots for call in calls[part]))
+        return replay.replaying(whole, parts, slots, self._current, int(self.context))
 
-    def _launcher(self, step: Step, table: ctypes.Array[ctypes.c_int64]) -> Action:
-        signature, start = Signature(step), ctypes.addressof(table)
-        words = np.array(
-            [value.offset if isinstance(value, Tensor) else word(value) for value in signature.values], np.int64
-        )
-        places = [start + 8 * (len(table) - 1)]
-        for position, value in enumerate(signature.values):
-            places += [start + 8 * value.slot] if isinstance(value, Tensor) else []
-            places.append(words.ctypes.data + 8 * position)
-        parameters = np.array(places, np.uintp)
-        function, config, address = self._function(signature), _configuration(step.schedule), parameters.ctypes.data
-        launch, configured = driver.cuLaunchKernelEx, 0
-
-        def action(addresses: Sequence[int], stream: int, keep_alive: object = (words, parameters)) -> None:
-            nonlocal configured
-            if stream != configured:
-                config.hStream, configured = driver.CUstream(stream), stream
-            result = launch(config, function, address, 0)
-            if result[0]:
-                checked(result)
-
-        return action
+    def _on_status(self, owners: tuple[object, ...], status: int) -> None:
+        if status == launches.CAPTURED:  # the caller's graph will read that memory after the plan has been dropped
+            self._captured[id(owners)] = owners
+        elif status > launches.CUBLAS_ERRORS:
+            cublas.check(status - launches.CUBLAS_ERRORS)
+        else:
+            checked((status,))
 
     def allocate(self, size: int) -> tuple[int, object]:
         with self._current():
@@ -221,27 +198,3 @@ class CudaBackend:
     def synchronize(self, stream: int) -> None:
         with self._current():
             checked(driver.cuStreamSynchronize(stream))
-
-
-def _loop(body: list[Action], turns: int, table: ctypes.Array[ctypes.c_int64]) -> Action:
-    def action(addresses: Sequence[int], stream: int) -> None:
-        for turn in range(turns):
-            table[-1] = turn
-            for part in body:
-                part(addresses, stream)
-
-    return action
-
-
-def _configuration(launch: Launch) -> Any:
-    config, attribute = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
-    config.gridDimX, config.blockDimX, config.sharedMemBytes = launch.blocks, BLOCK, launch.shared_bytes
-    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-    if launch.cluster:
-        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z = launch.cluster, 1, 1
-    elif launch.cooperative:
-        attribute.id, attribute.value.cooperative = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
-    if launch.cluster or launch.cooperative:
-        config.attrs, config.numAttrs = [attribute], 1
-    return config

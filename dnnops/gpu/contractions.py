@@ -79,11 +79,14 @@ def _plan_cublas(gpu: Gpu, job: ContractJob, plan: Plan) -> None:
         views, (formula, operands) = matrices(job), job.epilogue
         if not views or not all(map(cublas.is_matrix, views)):
             raise Decline("the rows do not make matrices")
-        has_bias = isinstance(formula, Biased)
-        if has_bias:  # adding it to the product before that is rounded keeps a half type's accuracy
-            maps.copy(plan, job.y, operands[0])
+        addend = None
+        if isinstance(formula, Biased):  # adding it to the product before that is rounded keeps a half type's accuracy
+            addend = operands[0].permute([0 if job.y.shape[3] == 1 else 3, 4, CHANNEL])
+            if not cublas.can_add(views[0], addend):
+                maps.copy(plan, job.y, operands[0])
+                addend = views[0]
             formula, operands = formula.formula, operands[1:]
-        cublas.multiply(plan, gpu, *views, add=has_bias)
+        cublas.multiply(plan, gpu, *views, addend=addend)
         if formula != Activation():
             maps.apply(plan, formula, job.y, job.y, *operands)
 

@@ -5,32 +5,39 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-import threading
-from collections.abc import Callable, Sequence
+import weakref
 from typing import Any, NamedTuple
 
+from dnnops.cpu.entry import address_of
+from dnnops.gpu.launches import CUBLAS_ERRORS, STREAM, NativeCall, fixed, word_of
 from dnnops.gpu.schedule import CYCLES_PER_US, Gpu
 from dnnops.planner import dtypes
-from dnnops.planner.plan import Plan
-from dnnops.planner.tensor import Tensor
+from dnnops.planner.plan import Decline, Plan
+from dnnops.planner.tensor import ALIGNMENT, Tensor
 
 WORKSPACE_BYTES = 4 << 20
-CALL_US = 13.0
+CALL_US = 8.0
+LEAST_SPLIT_DEPTH = 512
+LARGEST_SIZE, LARGEST_BATCH = (1 << 31) - 1, (1 << 16) - 1
 FLOPS_PER_CYCLE = {8: 180, 4: 220, 2: 3000}  # that a multiprocessor reaches, by the size of an element
 DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}  # cudaDataType
 COMPUTE_TYPES = {dtypes.float32: 68, dtypes.float64: 70}  # CUBLAS_COMPUTE_32F, which is not TF32, and _64F
-FULL_PRECISION_SUMS = 16  # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
-PLAIN, TRANSPOSED, DEFAULT_ALGORITHM = 0, 1, -1
+# From cublasLt.h: the attributes of a product, of a matrix, and of the search for an algorithm.
+TRANSPOSE_A, TRANSPOSE_B = 3, 4
+BATCH_COUNT, BATCH_STRIDE = 5, 6
+MOST_WORKSPACE, REDUCTION_SCHEMES, ALIGNMENT_OF_A = 1, 3, 5
+IN_COMPUTE_TYPE = 2  # the other schemes round partial sums to the result's type
+FOUND_WORDS = 12  # an algorithm, and what it needs
 
 
 class Product(NamedTuple):
-    """A step's schedule: out [B, M, N] = left [B, M, K] @ right [B, N, K].T, or `out +=` that."""
+    """A step's schedule: out [B, M, N] = left [B, M, K] @ right [B, N, K].T + addend."""
 
     out: Tensor
     left: Tensor
     right: Tensor
-    workspace: Tensor
-    add: bool
+    addend: Tensor | None
+    workspace: Tensor | None
 
 
 def _pitch(matrix: Tensor) -> int | None:
@@ -48,73 +55,112 @@ def is_matrix(matrices: Tensor) -> bool:
     return bool(_pitch(matrices) or _pitch(_turned(matrices))) and matrices.strides[0] >= 0
 
 
-def multiply(plan: Plan, gpu: Gpu, *tensors: Tensor, add: bool = False) -> None:
+def can_add(out: Tensor, addend: Tensor) -> bool:
+    """Whether `addend` is `out`, or one row that lies as out's rows do."""
+    row, across = (addend, 1) if _pitch(out) else (_turned(addend), 2)
+    is_row = row.strides[2] == 1 and (not row.strides[1] or out.shape[across] == 1) and row.strides[0] >= 0
+    return addend == out or (is_row and addend.dtype is out.dtype)
+
+
+def multiply(plan: Plan, gpu: Gpu, *tensors: Tensor, addend: Tensor | None = None) -> None:
     """Add a `Product` of `out`, `left` and `right`, which need no batch axis."""
     out, left, right = (tensor.permute([None, 0, 1]) if tensor.rank == 2 else tensor for tensor in tensors)
+    if (
+        max(*out.shape, *left.shape, *left.strides[1:], *right.strides[1:]) > LARGEST_SIZE
+        or out.shape[0] > LARGEST_BATCH
+    ):
+        raise Decline("it is too large for cuBLAS")
     if not _pitch(out):
-        out, left, right = _turned(out), right, left
-    with plan.scope():
-        product = Product(out, left, right, plan.scratch(dtypes.uint8, [WORKSPACE_BYTES]), add)
+        out, left, right, addend = _turned(out), right, left, addend and _turned(addend)
     flops = 2 * out.shape[0] * max(out.shape[1], 32) * max(out.shape[2], 32) * left.shape[2]
-    traffic = sum(tensor.unbroadcast().nbytes for tensor in (out, left, right)) + add * out.nbytes
+    traffic = sum(tensor.unbroadcast().nbytes for tensor in (out, left, right, addend) if tensor)
     compute = flops / (FLOPS_PER_CYCLE[left.dtype.size] * gpu.processors * CYCLES_PER_US)
-    plan.launch(multiply, schedule=product, cost=max(CALL_US, 4 + math.hypot(compute, traffic / gpu.bytes_per_us)))
+    with plan.scope():  # short sums are never split, and allocating takes a good part of a small product's time
+        workspace = plan.scratch(dtypes.uint8, [WORKSPACE_BYTES]) if left.shape[2] >= LEAST_SPLIT_DEPTH else None
+    cost = max(CALL_US, 4 + math.hypot(compute, traffic / gpu.bytes_per_us))
+    plan.launch(multiply, schedule=Product(out, left, right, addend, workspace), cost=cost)
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
-    return ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+    return ctypes.CDLL(load_nvidia_dynamic_lib("cublasLt").abs_path)
 
 
-def _check(status: int) -> None:
+def check(status: int) -> None:
     if status:
         raise (MemoryError if status == 3 else RuntimeError)(f"cuBLAS failed with status {status}")
 
 
-class Handle:
-    """cuBLAS for the context that is current when this is made. Its lock makes a call's settings stay its own."""
+def new_handle() -> int:
+    """For the context that is current."""
+    check(_library().cublasLtCreate(ctypes.byref(handle := ctypes.c_void_p())))
+    return address_of(handle)
 
-    def __init__(self) -> None:
-        self.pointer, self.lock, self.setting = ctypes.c_void_p(), threading.Lock(), (-1, -1)
-        _check(_library().cublasCreate_v2(ctypes.byref(self.pointer)))
-        _check(_library().cublasSetMathMode(self.pointer, FULL_PRECISION_SUMS))
 
-    def bind(self, product: Product) -> Callable[[Sequence[int], int], None]:
-        out, left, right, workspace, add = product
-        library, pointer, integer = _library(), ctypes.c_void_p, ctypes.c_int64
-        one, kept = (ctypes.pointer((ctypes.c_double if out.dtype.size == 8 else ctypes.c_float)(n)) for n in (1, add))
-        matrices = [(pointer(), tensor) for tensor in (right, left, out)]
-        # cuBLAS is column-major, so it computes out.T = right @ left.T.
-        a, b, c = (
-            (
-                address,
-                DATA_TYPES[tensor.dtype],
-                integer(_pitch(tensor) or _pitch(_turned(tensor)) or 0),
-                integer(tensor.strides[0]),
-            )
-            for address, tensor in matrices
+class _Descriptor(ctypes.c_void_p):
+    """`attributes` maps each one's number to a ctypes value."""
+
+    def __init__(self, kind: str, *arguments: Any, attributes: dict[int, Any]) -> None:
+        create, set_one, destroy = (
+            getattr(_library(), f"cublasLt{kind}{verb}") for verb in ("Create", "SetAttribute", "Destroy")
         )
-        turns = TRANSPOSED if _pitch(right) else PLAIN, PLAIN if _pitch(left) else TRANSPOSED
-        start: tuple[Any, ...] = (self.pointer, *turns, *map(integer, (*out.shape[:0:-1], left.shape[2])), one)
-        end = COMPUTE_TYPES[out.dtype.compute], DEFAULT_ALGORITHM
-        if out.shape[0] > 1:
-            gemm = functools.partial(
-                library.cublasGemmStridedBatchedEx_64, *start, *a, *b, kept, *c, integer(out.shape[0]), *end
-            )
-        else:
-            gemm = functools.partial(library.cublasGemmEx_64, *start, *a[:3], *b[:3], kept, *c[:3], *end)
+        check(create(ctypes.byref(self), *arguments))
+        weakref.finalize(self, destroy, ctypes.c_void_p(self.value)).atexit = False
+        for attribute, value in attributes.items():
+            check(set_one(self, attribute, ctypes.byref(value), ctypes.c_size_t(ctypes.sizeof(value))))
 
-        def run(addresses: Sequence[int], stream: int) -> None:
-            setting = stream, addresses[workspace.slot] + workspace.offset
-            with self.lock:
-                if setting != self.setting:
-                    _check(library.cublasSetStream_v2(self.pointer, pointer(stream)))
-                    _check(library.cublasSetWorkspace_v2(self.pointer, pointer(setting[1]), integer(WORKSPACE_BYTES)))
-                    self.setting = setting
-                for address, tensor in matrices:
-                    address.value = addresses[tensor.slot] + tensor.offset
-                _check(gemm())
 
-        return run
+def _matrices(tensor: Tensor, pitch: int | None = None) -> _Descriptor:
+    """cuBLAS is column-major, so it takes each of our rows as a column."""
+    tensor = tensor if _pitch(tensor) or pitch == 0 else _turned(tensor)
+    sizes = map(ctypes.c_int64, (tensor.shape[2], tensor.shape[1], _pitch(tensor) or 0 if pitch is None else pitch))
+    batch = {BATCH_COUNT: ctypes.c_int32(tensor.shape[0]), BATCH_STRIDE: ctypes.c_int64(tensor.strides[0])}
+    return _Descriptor(
+        "MatrixLayout", DATA_TYPES[tensor.dtype], *sizes, attributes=batch if tensor.shape[0] > 1 else {}
+    )
+
+
+def _alignment(tensor: Tensor) -> ctypes.c_uint32:
+    steps = [stride * tensor.dtype.size for stride in tensor.strides[:1] if tensor.shape[0] > 1]
+    return ctypes.c_uint32(math.gcd(ALIGNMENT, tensor.skew + tensor.offset, *steps))
+
+
+def native_call(handle: int, product: Product) -> NativeCall:
+    """out.T = right @ left.T + addend.T, by an algorithm that is chosen now."""
+    (out, left, right, addend, workspace), compute = product, product.out.dtype.compute
+    turns = {TRANSPOSE_A: ctypes.c_int32(bool(_pitch(right))), TRANSPOSE_B: ctypes.c_int32(not _pitch(left))}
+    operation = _Descriptor("MatmulDesc", COMPUTE_TYPES[compute], DATA_TYPES[compute], attributes=turns)
+    tensors, room = (right, left, addend or out, out), workspace.size if workspace else 0
+    layouts = [
+        _matrices(right),
+        _matrices(left),
+        _matrices(tensors[2], None if tensors[2] == out else 0),
+        _matrices(out),
+    ]
+    limits = {MOST_WORKSPACE: ctypes.c_uint64(room), REDUCTION_SCHEMES: ctypes.c_uint32(IN_COMPUTE_TYPE)}
+    search = _Descriptor(
+        "MatmulPreference", attributes=limits | dict(enumerate(map(_alignment, tensors), ALIGNMENT_OF_A))
+    )
+    algorithm, count = (ctypes.c_uint64 * FOUND_WORDS)(), ctypes.c_int()
+    find = _library().cublasLtMatmulAlgoGetHeuristic
+    check(find(ctypes.c_void_p(handle), operation, *layouts, search, 1, algorithm, ctypes.byref(count)))
+    if not count.value:
+        raise RuntimeError(f"cuBLAS has no algorithm for {product}")
+    alpha, beta = ((ctypes.c_double if compute.size == 8 else ctypes.c_float)(n) for n in (1, bool(addend)))
+    a, b, c, d = (
+        [word_of(tensor), *fixed(address_of(layout))] for tensor, layout in zip(tensors, layouts, strict=True)
+    )
+    words = [
+        *fixed(handle, address_of(operation), ctypes.addressof(alpha)),
+        *a,
+        *b,
+        *fixed(ctypes.addressof(beta)),
+        *c,
+        *d,
+    ]
+    words += [*fixed(ctypes.addressof(algorithm)), word_of(workspace or 0), *fixed(room), (STREAM, 0)]
+    return NativeCall(
+        address_of(_library().cublasLtMatmul), words, (operation, layouts, algorithm, alpha, beta), CUBLAS_ERRORS
+    )

@@ -37,7 +37,7 @@ def trace(signature: Signature, generator: Generator, words: Sequence[Any], capa
         if parameter.dtype is None:
             return word().to(emitter.index)
         if parameter.is_pointer:
-            return Pointer(Place(word() + word()), parameter.dtype, READ_ONLY)
+            return Pointer(Place(word()), parameter.dtype, READ_ONLY)
         return word().to(parameter.dtype.bits).view(parameter.dtype)
 
     with emitter.active():

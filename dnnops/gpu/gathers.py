@@ -20,6 +20,8 @@ PLANES = 8  # that a thread reads with one look at the tables
 def candidates(gpu: Gpu, job: GatherJob) -> Candidates:
     if job.inner > 1:
         yield "gather vectors", functools.partial(_plan, gpu, job, min(ALIGNMENT // job.x.dtype.size, 4))
+    if job.inner > 1 and job.x.dtype.size == 2 and not job.owners:
+        yield "gather longer vectors", functools.partial(_plan, gpu, job, 8)
     yield "gather cells", functools.partial(_plan, gpu, job, 1)
 
 

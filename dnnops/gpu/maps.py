@@ -24,17 +24,20 @@ class Operand(NamedTuple):
 
 
 def candidates(gpu: Gpu, job: MapJob) -> Candidates:
-    yield "map aligned vectors within rows", functools.partial(_plan_rows, gpu, job)
+    yield "map aligned vectors within rows", functools.partial(_plan_rows, gpu, job, _lanes(job.output, *job.inputs))
+    whole = [tensor for tensor in job.inputs if tensor.unbroadcast().size == job.output.size]
+    if (lanes := _lanes(job.output, *whole)) > _lanes(job.output, *job.inputs):  # halves, with float32 weights
+        yield "map longer vectors within rows", functools.partial(_plan_rows, gpu, job, lanes)
     yield "map across rows", functools.partial(_plan_flat, gpu, job)
     yield "map transposed tiles", functools.partial(_plan_tiles, gpu, job)
 
 
-def _lanes(job: MapJob) -> int:
-    return min(ALIGNMENT // max(tensor.dtype.size for tensor in (job.output, *job.inputs)), 8)
+def _lanes(*tensors: Tensor) -> int:
+    return min(ALIGNMENT // max(tensor.dtype.size for tensor in tensors), 8)
 
 
-def _plan_rows(gpu: Gpu, job: MapJob, plan: Plan) -> None:
-    lanes, tensors, (*outer, length) = _lanes(job), (job.output, *job.inputs), job.output.shape
+def _plan_rows(gpu: Gpu, job: MapJob, lanes: int, plan: Plan) -> None:
+    tensors, (*outer, length) = (job.output, *job.inputs), job.output.shape
     if job.output.strides[-1] != 1 or any(tensor.strides[-1] not in (0, 1) for tensor in job.inputs):
         raise Decline("the rows are not contiguous")
     plan.require_size(has_aligned_rows(tensors, lanes, length), "the rows are not whole aligned vectors")
@@ -56,7 +59,7 @@ def map_rows(_: Number, nest: Nest, formula: Any, operands: tuple[Operand, ...],
 
 
 def _plan_flat(gpu: Gpu, job: MapJob, plan: Plan) -> None:
-    lanes, shape = _lanes(job), job.output.shape
+    lanes, shape = _lanes(job.output, *job.inputs), job.output.shape
 
     def is_dense(tensor: Tensor) -> bool:
         return tensor.has_layout(Layout.plain(tensor.rank)) and tensor.is_aligned(lanes)

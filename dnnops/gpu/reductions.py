@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from dnnops.gpu.schedule import HELD_CELLS, Gpu, Launch, Nest, estimate, has_aligned_rows
 from dnnops.gpu.threads import BLOCK, WARP, Crowd, Divisor
 from dnnops.kernels.geometry import ONE
-from dnnops.kernels.language import Number, Pointer, Value, in_pairs, loop
+from dnnops.kernels.language import Number, Pointer, Value, Variables, loop, when
 from dnnops.kernels.reduction import Cell, Operand, ReduceJob, Row
 from dnnops.kernels.statistics import Fold
 from dnnops.planner.layout import ceil_div
@@ -19,6 +19,8 @@ from dnnops.planner.tensor import ALIGNMENT
 
 BATCH = 4  # loads that a thread keeps in flight, on a row that is too long to hold
 FEW_CELLS = 8
+FOLDS_TOGETHER = 2  # that threads exchange at once
+HELD_GROUPS = 8  # of a thread's cells; those past the end of the row are skipped
 RESIDENT_THREADS = 1536  # on a multiprocessor
 NEAR_BYTES, FAR_BYTES = 160 << 10, 240 << 10  # a multiprocessor's share of the first and the second cache
 
@@ -38,6 +40,8 @@ def candidates(gpu: Gpu, job: ReduceJob) -> Candidates:
     name, size = "reduce rows" if job.along else "reduce columns", job.inputs[0].dtype.size
     lanes = 1 if job.combines else min(ALIGNMENT // size, 8 if job.along else 4)
     holds = not job.combines and job.statistic.shape.sweeps > 1
+    if lanes == 8 and [has_aligned_rows(job.tensors, n, job.inputs[0].shape[-1]) for n in (4, 8)] == [True, False]:
+        lanes = 4  # as for 14 by 14 planes of a half type
     if holds:
         yield f"{name} held in registers, in vectors", functools.partial(_plan, gpu, job, lanes, HELD_CELLS // lanes)
         yield f"{name} held in registers", functools.partial(_plan, gpu, job, 1, HELD_CELLS)
@@ -64,7 +68,10 @@ def _plan(gpu: Gpu, job: ReduceJob, lanes: int, held: int, plan: Plan) -> None:
             + (12 if held > FEW_CELLS and segments > 1 else 5) * len(job.operands)
             + lanes * (shape.effort + 2 * passes)
         )
-        instructions = 40 + shape.states * (15 + meeting * (1 if job.along else lanes)) + batches * batch * each
+        used = max(ceil_div(cells, members), held // 2 + 1) + held / HELD_GROUPS if held else batches * batch
+        instructions = (
+            40 + shape.states * (15 + meeting * (1 if job.along else lanes)) + min(used, batches * batch) * each
+        )
         in_flight = (
             0 if held else min(rows * members / gpu.processors, RESIDENT_THREADS) * cells / members * lanes * size
         )
@@ -87,7 +94,9 @@ def _plan(gpu: Gpu, job: ReduceJob, lanes: int, held: int, plan: Plan) -> None:
         segments * (length if job.along else 1),
     )
     walk = Walk(members, cells, divisor, is_flat and job.along, count, rows * members, Fixed(lanes), Fixed(held))
-    schedule = Launch(ceil_div(rows * members, BLOCK), BLOCK * lanes * job.dtype.size)
+    schedule = Launch(
+        ceil_div(rows * members, BLOCK), FOLDS_TOGETHER * BLOCK * (1 if job.along else lanes) * job.dtype.size
+    )
     plan.launch(reduce_rows, Nest.of(counts), job.for_kernel(), walk, schedule=schedule, cost=cost(members))
 
 
@@ -119,13 +128,21 @@ class _Streamed(Row):
             yield from (self._cell(first + n * self.crowd.members) for n in range(BATCH))
 
     def condense(self, fold: Fold, term: Value) -> Value:
-        return in_pairs(fold.merge, [term[lane] for lane in range(term.lanes)]) if self.job.along else term
+        """One lane after another, so that each product joins the sum in one instruction."""
+        return functools.reduce(fold.merge, [term[lane] for lane in range(term.lanes)]) if self.job.along else term
 
     def can_keep(self) -> bool:
         return False
 
-    def total(self, fold: Fold, parts: Sequence[Value]) -> Value:
-        return self.crowd.combine(lambda left, right: (fold.merge(*left, *right),), parts)[0]
+    def totals(self, folds: Sequence[Fold], *parts: Sequence[Value]) -> Sequence[Value]:
+        totals: list[Value] = []
+        for first in range(0, len(folds), FOLDS_TOGETHER):
+            some = folds[first : first + FOLDS_TOGETHER]
+            totals += self.crowd.combine(
+                lambda *states: tuple(fold.merge(*pair) for fold, *pair in zip(some, *states, strict=True)),
+                parts[0][first : first + FOLDS_TOGETHER],
+            )
+        return totals
 
     def result_cell(self) -> Cell:
         return Cell(0, self.crowd.indices[-1] * self.widths[0], self.widths[0], self.crowd.is_first)
@@ -135,19 +152,22 @@ class _Held(_Streamed):
     def __init__(self, job: ReduceJob, walk: Walk, crowd: Crowd) -> None:
         super().__init__(job, walk, crowd)
         self.held = [self._cell(crowd.member + n * crowd.members) for n in range(walk.held)]
-        self.values = {id(cell): Row.read(self, job.inputs[0], cell) for cell in self.held}
+        self.values = {id(cell): Variables([Row.read(self, job.inputs[0], cell)]) for cell in self.held}
 
     def cells(self) -> Iterator[Cell]:
-        return iter(self.held)
+        together = ceil_div(self.walk.held, HELD_GROUPS)
+        for first in range(0, self.walk.held, together):
+            with when(2 * first <= self.walk.held or first * self.crowd.members < self.walk.size):
+                yield from self.held[first : first + together]
 
     def read(self, operand: Operand, cell: Cell) -> Value:
-        return self.values[id(cell)] if operand is self.job.inputs[0] else super().read(operand, cell)
+        return self.kept(cell) if operand is self.job.inputs[0] else super().read(operand, cell)
 
     def can_keep(self) -> bool:
         return True
 
     def keep(self, cell: Cell, term: Value) -> None:
-        self.values[id(cell)] = term
+        self.values[id(cell)].set([term])
 
     def kept(self, cell: Cell) -> Value:
-        return self.values[id(cell)]
+        return self.values[id(cell)].get()[0]

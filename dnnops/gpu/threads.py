@@ -59,18 +59,17 @@ def written(pointer: Pointer) -> Pointer:
     return replace(pointer, memory=GLOBAL)
 
 
-def from_lane(word: Value, lane: Number) -> Value:
-    """A value from another lane of the warp. Every lane must take part."""
+def from_lane(word: Value, lane: Number, mode: str = "idx") -> Value:
+    """A value from another lane of the warp; in "bfly" mode, from this lane ^ `lane`. Every lane must take part."""
     if word.dtype.size == 8:
-        low, high = (from_lane((word.view(uint64) >> shift).to(uint32), lane).to(uint64) for shift in (0, 32))
+        low, high = (from_lane((word.view(uint64) >> shift).to(uint32), lane, mode).to(uint64) for shift in (0, 32))
         return (high << 32 | low).view(word.dtype)
-    return ptx("shfl.sync.idx.b32", word.view(uint32), _narrow(lane), WARP - 1, -1, results=[uint32])[0].view(
-        word.dtype
-    )
+    (bits,) = ptx(f"shfl.sync.{mode}.b32", word.view(uint32), _narrow(lane), WARP - 1, -1, results=[uint32])
+    return bits.view(word.dtype)
 
 
 def _from_partner(value: Value, distance: int) -> Value:
-    return joined([from_lane(value[lane], thread_index() % WARP ^ distance) for lane in range(value.lanes)])
+    return joined([from_lane(value[lane], distance, "bfly") for lane in range(value.lanes)])
 
 
 def across_lanes(merge: Callable[[Value, Value], Value], value: Value, members: int = WARP) -> Value:
@@ -109,10 +108,20 @@ def combine(merge: Callable[[Any, Any], Any], state: Sequence[Value], spacing: N
     Both are powers of two. The whole block must call this, with shared memory for one state in each thread.
     """
     thread, carried, span = thread_index(), Variables(state), spacing * members
-    for distance in (1, 2, 4, 8, 16):
-        with when((spacing <= distance) & (span > distance)):
-            mine = carried.get()
-            carried.set(merge(tuple(mine), tuple(_from_partner(part, distance) for part in mine)))
+
+    def within_warp(takes_part: Callable[[int], Number]) -> None:
+        for distance in (1, 2, 4, 8, 16):
+            with when(takes_part(distance)):
+                mine = carried.get()
+                carried.set(merge(tuple(mine), tuple(_from_partner(part, distance) for part in mine)))
+
+    if isinstance(spacing, Value) or not isinstance(span, Value):
+        within_warp(lambda distance: (spacing <= distance) & (span > distance))
+    else:  # a whole warp is the usual case, and its steps cost less than their tests would
+        with when(span >= WARP):
+            within_warp(lambda distance: spacing <= distance)
+        with when(span < WARP):
+            within_warp(lambda distance: (spacing <= distance) & (span > distance))
     with when((span > WARP) & (members > 1)):
         sizes = [BLOCK * part.lanes * part.dtype.size for part in state]
         slots = [shared(part.dtype, sum(sizes[:place])) for place, part in enumerate(state)]

@@ -24,7 +24,7 @@ INTEGER_OPERATIONS = {"floordiv": "divui", "mod": "remui", "lshift": "shli"}
 CONSTRAINTS = {"b1": "b", "i2": "h", "i4": "r", "i8": "l", "f4": "f", "f8": "d"}
 
 
-def compile_kernel(signature: Signature, words: int, capability: int) -> bytes:
+def compile_kernel(signature: Signature, capability: int) -> bytes:
     """The cubin for the current context's device."""
 
     def lower(builder: Any, target: Any, arguments: Sequence[Any], keywords: Any) -> None:
@@ -41,7 +41,9 @@ def compile_kernel(signature: Signature, words: int, capability: int) -> bytes:
     kernel.__name__ = kernel.__qualname__ = f"dnnops_{signature.body.__name__}"
     refresh_registries(include_uninitialized_cuda=False)
     bounds = (BLOCK, *(int(argument.blocks) for argument in signature.template if isinstance(argument, Residents)))
-    return bytes(compiler.compile_cubin(kernel, (types.UniTuple(types.int64, words),), launch_bounds=bounds))
+    return bytes(
+        compiler.compile_cubin(kernel, (types.UniTuple(types.int64, 1 + len(signature.values)),), launch_bounds=bounds)
+    )
 
 
 def _type(dtype: DType) -> ir.Type:

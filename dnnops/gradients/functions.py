@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dnnops.dispatch import call
+from dnnops.dispatch import as_tuple, call
 from dnnops.gradients.reverse import reverse_of
 from dnnops.graph import trees
 from dnnops.graph.traced import Traced
@@ -100,8 +100,8 @@ def _run(graph: Graph, values: dict[Var, Any], results: Sequence[Var]) -> list[t
             varying.update(var for var in node.outputs if var.tensor.dtype.is_float)
             tape.append((node, reverse, saved, wanted))
         else:
-            outputs = call(node.operator, (*inputs, None), node.options)
-        values.update(zip(node.outputs, outputs if isinstance(outputs, tuple) else (outputs,), strict=True))
+            outputs = as_tuple(call(node.operator, (*inputs, None), node.options))
+        values.update(zip(node.outputs, outputs, strict=True))
         for var in node.variables:
             if last_read[var] == place and var not in results:
                 values.pop(var, None)

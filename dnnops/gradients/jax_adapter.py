@@ -9,8 +9,10 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from dnnops import running
 from dnnops.blocked import Blocked
 from dnnops.calls import Call
+from dnnops.dispatch import as_tuple
 from dnnops.gradients.reverse import Reverse, reverse_of
 from dnnops.interop.arguments import is_array
 from dnnops.interop.library import HOST, Device
@@ -26,7 +28,7 @@ def _kernels(operator: Operator, options: tuple[Any, ...], example: Sequence[Any
     }.items():
         checked = Call(operator, tuple(example), options)
         checked.device = device
-        runners[platform] = checked.runner_for(checked.plan())
+        runners[platform] = running.runner(checked, checked.plan())
     if len(runners) == 1:
         return runners["cpu"]
     return lambda arrays: jax.lax.platform_dependent(
@@ -47,8 +49,7 @@ def runner(operator: Operator, options: tuple[Any, ...], example: Sequence[Any])
 
         @jax.custom_vjp
         def function(*values: Any) -> tuple[Any, ...]:
-            results = kernels((*joined(values), None))
-            return results if isinstance(results, tuple) else (results,)
+            return as_tuple(kernels((*joined(values), None)))
 
         def forward(*primals: Any) -> tuple[Any, Any]:
             wanted = tuple(primal is not None and primal.perturbed for primal in primals)

@@ -6,12 +6,13 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, is_dataclass, replace
+from operator import is_not, itemgetter
 from typing import Any
 
-from dnnops.dispatch import call
+from dnnops.dispatch import as_tuple, call
 from dnnops.gradients import attention, cells, lstm, products, rows, windows  # noqa: F401 (they register their rules)
 from dnnops.gradients.rules import ABSENT, RULES
-from dnnops.interop.arguments import Argument, is_array
+from dnnops.interop.arguments import described
 from dnnops.ops.elementwise import Mapped
 from dnnops.ops.movement import Coordinates
 from dnnops.ops.reorder import Reorder
@@ -22,20 +23,18 @@ from dnnops.planner.store import CAPACITY
 from dnnops.planner.tensor import Tensor
 
 Flags = tuple[bool, ...]
+Picker = Callable[[Sequence[Any]], Any]
+_NONES = itertools.repeat(None)
 
 
 def reverse_of(operator: Operator, options: tuple[Any, ...], inputs: Sequence[Any]) -> Reverse:
-    described = (
-        replace(Argument.of(array, "", slot).tensor, skew=0) if is_array(array) else array and (slot, array.spec)
-        for slot, array in enumerate(inputs)
-    )
-    return _reverse(operator, options, tuple(described))
+    return _reverse(operator, options, described(operator, inputs))
 
 
 class Reverse:
-    def __init__(self, operator: Operator, options: tuple[Any, ...], described: tuple[Any, ...]) -> None:
-        self.operator, self.options, self.described = operator, options, described
-        self.problem = operator.check(*described, *options)
+    def __init__(self, operator: Operator, options: tuple[Any, ...], inputs: tuple[Any, ...]) -> None:
+        self.operator, self.options, self.inputs = operator, options, inputs
+        self.problem = operator.check(*inputs, *options)
         self.count, self.rule = len(self.problem.outputs), RULES.get(type(self.problem))
         self.is_backward = isinstance(self.problem, Backward)
         # An integer that is a comparison, a position or a rounding has no derivative to lose.
@@ -48,24 +47,21 @@ class Reverse:
         reads = bool(self.rule and self.rule.reads_inputs(self.training))
         self.saved_inputs = [
             slot
-            for slot, entry in enumerate(described)
+            for slot, entry in enumerate(inputs)
             if entry and reads and (slot in used or not isinstance(entry, Tensor))
         ]
         self.saved_outputs = list(self.rule.read_outputs(self.training)) if self.rule else []
-        self._backwards: dict[tuple[Flags, Flags], Operator] = {}
+        self._saved = _picker([*self.saved_inputs, *(len(inputs) + place for place in self.saved_outputs)])
+        self._backwards: dict[tuple[Any, ...], tuple[Operator, Picker, Picker]] = {}
 
     def _check_training(self, *arguments: Any) -> Problem:
         assert self.rule
         return self.rule.for_training(self.operator.check(*arguments))
 
-    def run(self, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
+    def run(self, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The caller's results, and the arrays to keep for `gradients`."""
-        outputs = call(self.forward, (*inputs, None), self.options)
-        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-        return outputs[: self.count], [
-            *(inputs[slot] for slot in self.saved_inputs),
-            *(outputs[n] for n in self.saved_outputs),
-        ]
+        outputs = as_tuple(call(self.forward, (*inputs, None), self.options))
+        return outputs[: self.count], self._saved((*inputs, *outputs))
 
     def check_differentiable(self) -> None:
         if self.is_backward:
@@ -73,17 +69,22 @@ class Reverse:
         if not self.rule or not self.problem.outputs[0].dtype.is_float:
             raise NotImplementedError(f"dnnops has no gradient for {self.problem}")
 
-    def gradients(self, saved: Sequence[Any], cotangents: Sequence[Any], wanted: Flags) -> list[Any]:
+    def gradients(self, saved: Sequence[Any], cotangents: Sequence[Any], wanted: Flags) -> tuple[Any, ...]:
         """A gradient for each input that is `wanted`, and None for the rest. A cotangent of None is zero."""
-        key = wanted, tuple(cotangent is not None for cotangent in cotangents)
-        if not (any(wanted) and any(key[1])):
-            return [None] * len(wanted)
+        key: tuple[Any, ...] = wanted, *map(is_not, cotangents, _NONES)
         if key not in self._backwards:
-            self.check_differentiable()
-            self._backwards.setdefault(key, Operator(("a gradient",), functools.partial(self._check_backward, *key)))
-        results = call(self._backwards[key], (*[part for part in cotangents if part is not None], *saved, None), ())
-        remaining = iter(results if isinstance(results, tuple) else (results,))
-        return [next(remaining) if flag else None for flag in wanted]
+            if not (any(wanted) and any(key[1:])):
+                return (None,) * len(wanted)
+            self._backwards.setdefault(key, self._backward(wanted, key[1:]))
+        backward, given, spread = self._backwards[key]
+        return spread((None, *as_tuple(call(backward, (*given(cotangents), *saved, None), ()))))
+
+    def _backward(self, wanted: Flags, present: Flags) -> tuple[Operator, Picker, Picker]:
+        """The operator; what picks its cotangents; and what gives each input its result, or the None before those."""
+        self.check_differentiable()
+        backward = Operator(("a gradient",), functools.partial(self._check_backward, wanted, present))
+        places = [count * flag for count, flag in zip(itertools.accumulate(wanted), wanted, strict=True)]
+        return backward, _picker([place for place, flag in enumerate(present) if flag]), _picker(places)
 
     def _check_backward(self, wanted: Flags, present: Flags, *given: Any) -> Backward:
         remaining = iter(given)
@@ -92,8 +93,7 @@ class Reverse:
             if cotangent and (cotangent.shape != output.shape or not cotangent.dtype.is_float):
                 raise ValueError(f"the cotangent of a {output} must be a float array of its shape, got {cotangent}")
         inputs = [
-            next(remaining) if slot in self.saved_inputs else _absent(entry)
-            for slot, entry in enumerate(self.described)
+            next(remaining) if slot in self.saved_inputs else _absent(entry) for slot, entry in enumerate(self.inputs)
         ]
         outputs = [
             next(remaining) if n in self.saved_outputs else _absent(y) for n, y in enumerate(self.training.outputs)
@@ -109,6 +109,13 @@ class Reverse:
 
 
 _reverse = functools.lru_cache(maxsize=CAPACITY)(Reverse)
+
+
+def _picker(places: Sequence[int]) -> Picker:
+    """These items of a sequence, without a loop in Python, which would show in a small backward pass."""
+    return (
+        itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+    )
 
 
 def _slots(part: Any) -> Iterator[int]:

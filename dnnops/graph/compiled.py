@@ -11,9 +11,8 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from dnnops import dispatch
+from dnnops import dispatch, running
 from dnnops.calls import Call
-from dnnops.functional.common import autocast_state
 from dnnops.graph import trees
 from dnnops.graph.constants import Watch, settled
 from dnnops.graph.fusion import fused
@@ -22,6 +21,7 @@ from dnnops.graph.traced import Traced
 from dnnops.graph.tracing import Graph, Symbol, TracingError, Var, is_traceable, live_nodes, snapshots_in
 from dnnops.interop import library_of, signatures
 from dnnops.interop.arguments import Argument, cleaned, common_device, is_tracked, storage
+from dnnops.interop.autocast import autocast_state
 from dnnops.kernels import progress
 from dnnops.ops.lstm_weights import LSTMWeights
 from dnnops.ops.reorder import REORDER
@@ -61,7 +61,7 @@ class _Program(NamedTuple):
     def result(self, outputs: Any) -> Any:
         if self.structure is None and self.places:
             return outputs
-        leaves, outputs = list(self.leaves), outputs if isinstance(outputs, tuple) else (outputs,)
+        leaves, outputs = list(self.leaves), dispatch.as_tuple(outputs)
         for place, output in self.places:
             leaves[place] = outputs[output]
         return trees.unflatten(self.structure, leaves)
@@ -72,6 +72,7 @@ class Compiled:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._lock = fn, threading.RLock()
         self._runs: dict[Any, tuple[Any, ...]] = {}
+        self._is_flat = True  # whether the last new call had no keywords or containers, and so needed no flattening
 
     def __get__(self, instance: Any, owner: Any = None) -> Compiled:
         """As a method, it is compiled for each instance, and closes over that."""
@@ -87,24 +88,22 @@ class Compiled:
         torch = sys.modules.get("torch")
         if torch is not None and torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
-        leaves, structure = trees.flatten((args, kwargs) if kwargs else args)
+        leaves, structure = (args, None) if self._is_flat and not kwargs else trees.flatten((args, kwargs))
         try:
-            key = (
-                structure,
-                bool(kwargs),
-                store.epoch,
-                autocast_state(),
-                *[signatures[type(leaf)](leaf) for leaf in leaves],
-            )
-            known = None if dispatch.interceptor.get() else self._runs.get(key)
+            key = [structure, store.epoch, autocast_state()]
+            for leaf in leaves:
+                key.append(signatures[type(leaf)](leaf))  # noqa: PERF401
+            known = None if dispatch.interceptor.get() else self._runs.get(tuple(key))
         except (KeyError, TypeError, RuntimeError):  # an argument that is not an array, or of a new kind
             known = None
         if known is None:
-            return self._general_call(args, kwargs, leaves, structure)
+            return self._general_call(args, kwargs)
         run, program, _ = known
         return program.result(run((*leaves, *program.snapshots, None)))
 
-    def _general_call(self, args: Any, kwargs: Any, leaves: list[Any], structure: trees.Structure) -> Any:
+    def _general_call(self, args: Any, kwargs: Any) -> Any:
+        leaves, structure = trees.flatten((args, kwargs))
+        is_flat = self._is_flat = not kwargs and structure == trees.flatten(((None,) * len(args), {}))[1]
         arrays = [leaf for leaf in leaves if is_traceable(leaf)]
         if not arrays or any(
             is_tracked(array) or not library_of(array).device(array).has_kernels for array in map(storage, arrays)
@@ -113,12 +112,12 @@ class Compiled:
         leaves = [cleaned(leaf, "an argument") if is_traceable(leaf) else leaf for leaf in leaves]
         arrays = [leaf for leaf in leaves if is_traceable(leaf)]
         parts = [signatures[type(leaf)](leaf) if is_traceable(leaf) else _static(leaf) for leaf in leaves]
-        key = (structure, bool(kwargs), store.epoch, autocast_state(), *parts)
+        key = (None if is_flat else structure, store.epoch, autocast_state(), *parts)
         intercept = dispatch.interceptor.get()
         if intercept and not isinstance(intercept, Timer):  # `explain` plans it, and runs nothing
-            program = self._trace(leaves, structure, bool(kwargs))
+            program = self._trace(leaves, structure)
             return program.result(intercept(program.operator, (*arrays, *program.snapshots, None), ()))
-        run, program, (_, summary) = self._runs.get(key) or self._prepare(key, arrays, leaves, structure, bool(kwargs))
+        run, program, summary = self._runs.get(key) or self._prepare(key, arrays, leaves, structure)
         run = functools.partial(intercept.measure, summary, run) if intercept else run
         return program.result(run((*arrays, *program.snapshots, None)))
 
@@ -127,16 +126,16 @@ class Compiled:
             if key not in self._runs:
                 program = self._trace(*call)
                 checked = Call(program.operator, (*arrays, *program.snapshots, None), ())
-                plan, owners = settled(checked.plan(), checked.out_slot, checked.library.stream(checked.device)())
+                plan = settled(checked.plan(), checked.out_slot, checked.library.stream(checked.device)())
                 for old in list(self._runs)[: 1 - MOST_SIGNATURES]:
                     del self._runs[old]
                 # The graph holds the constants that have now been copied, so only the result's shape is kept.
                 summary = Summary.of(checked, plan)._replace(kernel=plan.kernel_count)
                 checked.operator = checked.problem = None  # type: ignore[assignment]
-                self._runs[key] = checked.runner_for(plan), program._replace(operator=VIEW), (owners, summary)
+                self._runs[key] = running.runner(checked, plan), program._replace(operator=VIEW), summary
             return self._runs[key]
 
-    def _trace(self, leaves: Sequence[Any], structure: trees.Structure, has_keywords: bool) -> _Program:
+    def _trace(self, leaves: Sequence[Any], structure: trees.Structure) -> _Program:
         arrays = [leaf for leaf in leaves if is_traceable(leaf)]
         common_device([Argument.of(array, f"array {place + 1}", place) for place, array in enumerate(arrays)])
         graph, watch = Graph(arrays[0], Traced), Watch()
@@ -154,7 +153,7 @@ class Compiled:
         given = trees.unflatten(structure, [graph.argument(leaf) if is_traceable(leaf) else leaf for leaf in leaves])
         token = dispatch.interceptor.set(None)  # `explain` wants the whole function, not its first operator
         try:
-            returned, shape = trees.flatten(self._fn(*given[0], **given[1]) if has_keywords else self._fn(*given))
+            returned, shape = trees.flatten(self._fn(*given[0], **given[1]))
             found = {
                 place: graph.var_of(cleaned(leaf, "a result"), "a result")
                 for place, leaf in enumerate(returned)

@@ -20,14 +20,15 @@ from dnnops.planner.tensor import ALIGNMENT, Tensor
 
 def _relocated(steps: Sequence[Step], addresses: dict[int, int], null_slot: int) -> list[Step]:
     def moved(tensor: Tensor) -> Tensor:
-        is_constant = tensor.slot <= FIRST_CONSTANT
-        return replace(tensor, slot=null_slot, offset=addresses[tensor.slot] + tensor.offset) if is_constant else tensor
+        if tensor.slot > FIRST_CONSTANT:
+            return tensor
+        return replace(tensor, slot=null_slot, offset=addresses[tensor.slot] + tensor.offset, skew=0)
 
     return [step.mapped(moved) for step in steps]
 
 
-def settled(plan: Plan, null_slot: int, stream: int) -> tuple[Plan, list[object]]:
-    """The plan with its setup done, and what owns the memory that it now reads. `null_slot` has the address 0.
+def settled(plan: Plan, null_slot: int, stream: int) -> Plan:
+    """The plan with its setup done. `null_slot` has the address 0.
 
     A borrowed array that the steps read as it is gets copied, so that changing it later has no effect.
     """
@@ -49,12 +50,13 @@ def settled(plan: Plan, null_slot: int, stream: int) -> tuple[Plan, list[object]
                 maps.copy(setup, replace(whole, offset=start), replace(whole, offset=addresses[slot] + low))
                 kept[slot] = start - low
     setup.steps += _relocated(plan.setup, addresses, null_slot)
-    backend.bind(setup)([0] * setup.slots, stream)
+    backend.bind(setup)(stream, *[0] * setup.slots)
     backend.synchronize(stream)
     result = copy.copy(plan)
     result.steps = _relocated(plan.steps, addresses | kept, null_slot)
     result.setup, result.buffers, result.null_slot = (), (), null_slot
-    return result, [owner for slot, owner in owners.items() if slot in read]
+    result.owners = tuple(owner for slot, owner in owners.items() if slot in read)
+    return result
 
 
 class Watch:

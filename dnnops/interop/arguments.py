@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from dnnops.blocked import Blocked
 from dnnops.interop import library_of
 from dnnops.interop.library import HOST, TRACED, Device, Library
 from dnnops.planner.layout import Layout
+from dnnops.planner.problem import Operator
 from dnnops.planner.tensor import Tensor
 from dnnops.planner.weights import Snapshot
 
@@ -52,6 +54,14 @@ class Argument(NamedTuple):
                 raise ValueError(f"{name} is a Blocked whose buffer is not C-contiguous")
             tensor = replace(Tensor.dense(tensor.dtype, array.shape, array.memory_order), skew=tensor.skew)
         return cls(name, library, device, replace(tensor, slot=slot))
+
+
+def described(operator: Operator, inputs: Sequence[Any]) -> tuple[Any, ...]:
+    """What an operator's check is told of each input: an array's `Tensor`, a snapshot's slot and spec, or None."""
+    return tuple(
+        Argument.of(array, operator.array_name(slot), slot).tensor if is_array(array) else array and (slot, array.spec)
+        for slot, array in enumerate(inputs)
+    )
 
 
 def common_device(arguments: list[Argument]) -> Device:

@@ -18,16 +18,41 @@ from dnnops.planner.dtypes import DType
 from dnnops.planner.layout import Layout
 from dnnops.planner.tensor import ALIGNMENT, Tensor
 
+MOST_SIZES, MOST_GUARDS = 1024, 12
+_guards: dict[int, tuple[Any, ...]] = {}  # by the number of cells
+
+
+def _is_transformed(array: torch.Tensor) -> bool:
+    return torch._C._functorch.is_functorch_wrapped_tensor(array) or torch._is_functional_tensor(array)
+
+
+def _new_guard(array: torch.Tensor) -> tuple[Any, ...]:
+    """torch.compile's check of a tensor's class, device, dtype, sizes, strides, flags and need for gradients."""
+    flags = array.layout, array.is_neg(), array.is_conj(), array._is_zerotensor(), _is_transformed(array)
+    name = repr((array.device, array.dtype, array.shape, array.stride(), flags))
+    guard = torch._C._dynamo.guards.TensorGuards(array, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    if len(_guards) >= MOST_SIZES:
+        _guards.clear()
+    known = guard.check, name, array.requires_grad, array.is_cuda
+    _guards[array.numel()] = (*_guards.get(array.numel(), ())[1 - MOST_GUARDS :], known)
+    return known
+
 
 class TorchTensors(Library):
     tracker = "dnnops.gradients.torch_adapter"
     address = staticmethod(torch.Tensor.data_ptr)
 
     def signature(self, array: torch.Tensor) -> Any:
-        flags = array.is_neg(), array.is_conj(), array.requires_grad and torch.is_grad_enabled()
-        if array.is_cuda:  # a torch.device is slow to make and to hash
-            return array.dtype, array.shape, array.stride(), flags, array.get_device(), array.data_ptr() % ALIGNMENT
-        return array.dtype, array.shape, array.stride(), flags, array.is_cpu or array.device
+        """Reading a tensor's properties one by one takes longer than a small kernel. A guard compares them at once."""
+        for known in () if array.is_nested else _guards.get(array.numel(), ()):  # a guard aborts on a nested tensor
+            if known[0](array):
+                break
+        else:
+            known = _new_guard(array)
+        _, name, is_differentiable, is_cuda = known
+        if is_differentiable and torch.is_grad_enabled():
+            name = name, "tracked"
+        return (name, array.data_ptr() % ALIGNMENT) if is_cuda else name
 
     def describe(self, array: torch.Tensor) -> Tensor:
         dtype = dtypes.named(str(array.dtype).removeprefix("torch."))
@@ -42,6 +67,10 @@ class TorchTensors(Library):
     def clean(self, array: torch.Tensor, name: str) -> torch.Tensor:
         if array.layout is not torch.strided or array.is_nested:
             raise TypeError(f"{name} must be a dense tensor, got a {'nested' if array.is_nested else array.layout} one")
+        if _is_transformed(array):
+            raise TypeError(f"{name} has no memory of its own inside a torch.func transform: use torch.autograd")
+        if array._is_zerotensor():  # autograd makes these, and they have no memory either
+            return torch.zeros(array.shape, dtype=array.dtype, device=array.device)
         return array.resolve_conj().resolve_neg()
 
     def tracks(self, array: torch.Tensor) -> bool:

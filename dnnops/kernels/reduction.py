@@ -81,8 +81,8 @@ class Row(ABC):
         """Loop over the row."""
 
     @abstractmethod
-    def total(self, fold: Fold, parts: Sequence[Value]) -> Value:
-        """The row's result, from a vector for each of `widths`."""
+    def totals(self, folds: Sequence[Fold], *parts: Sequence[Value]) -> Sequence[Value]:
+        """The row's result for each fold. Each of `widths` has a part, with a vector for each fold."""
 
     @abstractmethod
     def result_cell(self) -> Cell: ...
@@ -128,8 +128,7 @@ class Row(ABC):
             old = sums[new[0].lanes]
             old.set([where(mask, fold.merge(a, b), a) for fold, a, b in zip(folds, old.get(), new, strict=True)])
         self.has_kept = keep
-        parts = zip(*(variables.get() for variables in sums.values()), strict=True)
-        return tuple(self.total(fold, part) for fold, part in zip(folds, parts, strict=True))
+        return tuple(self.totals(folds, *(variables.get() for variables in sums.values())))
 
     def run(self) -> None:
         job, statistic = self.job, self.job.statistic

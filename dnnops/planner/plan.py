@@ -18,7 +18,7 @@ SCRATCH_ALIGNMENT = 256
 SPARE_BYTES = 16 << 20  # of scratch, beyond the size of a call's own arrays
 FIRST_CONSTANT = -2  # and down from there: the slots of a compiled function's `buffers`
 OWN = -1  # in place of a slot, for a packing that needs no weights
-Runner = Callable[[list[int], int], None]  # takes each slot's address, and the stream
+Runner = Callable[..., Any]  # takes the stream, and then each slot's address
 Candidates = Iterable[tuple[str, Callable[["Plan"], None]]]
 
 
@@ -141,6 +141,7 @@ class Plan:
     setup: tuple[Step, ...] = ()
     buffers: tuple[tuple[Tensor, Any], ...] = ()  # each constant, with its array unless `setup` fills it
     null_slot: int | None = None  # once the setup is done, the slot at address 0 that constants are reached from
+    owners: tuple[object, ...] = ()  # of the memory that dnnops allocated for its steps to read
     _is_preparing: bool = False
     _scratch_top: int = 0
     _misfit: str = ""
