@@ -4,6 +4,7 @@ import functools
 import sys
 from dataclasses import replace
 
+import numpy as np
 import torch
 import torch.nn.functional as TF
 
@@ -253,7 +254,9 @@ def check(name, case, result, expected):
     for pair in zip(result, expected, strict=True) if case.trains else ():
         check(name, replace(case, trains=False), *pair)
     result, expected = first(result), first(expected)
-    result = result if isinstance(result, torch.Tensor) else torch.from_dlpack(result)
+    if isinstance(result, dnnops.Blocked):  # JAX's channels-last result
+        result = torch.from_dlpack(result.buffer).movedim(-1, 1)
+    result = torch.as_tensor(result) if isinstance(result, torch.Tensor | np.ndarray) else torch.from_dlpack(result)
     if case.channels_last and name in ("onnxruntime", "openvino"):
         result = result.movedim(-1, 1)
     error = (result.reshape(expected.shape).float() - expected.float()).norm() / expected.float().norm()

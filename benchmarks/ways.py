@@ -91,8 +91,8 @@ def with_dnnops(case, x, weights, way=Way("torch", "functional")):  # noqa: B008
         function, constants = _lstm(case, weights, way)
     else:
         function = native(case) if way.interface == "native" else runners.functional(case, F)
-        constants = [convert(way.library, weight) for weight in weights]
-    arrays = convert(way.library, x), *constants
+        constants = [convert(way.library, weight.detach()) for weight in weights]
+    arrays = convert(way.library, x.detach()), *constants
     if case.trains:
         function, arrays = (
             _differentiated(case, function, way),

@@ -105,10 +105,14 @@ def _staged(call: Call, plan: Plan) -> Run:
     """For a library that allocates the results itself, and calls the plan when it is ready."""
     (launch, tables), finish, count = _bound(plan), _finisher(call, call.outputs), len(call.outputs)
     results = [(y.dtype, y.layout.storage_shape(y.shape) if _is_blocked(call, y) else y.shape) for y in call.outputs]
-    results.append((dtypes.uint8, (plan.scratch_bytes + SCRATCH_ALIGNMENT,)))
+    # The host's scratch is our own, since the library's would be fresh pages on each call.
+    scratch_bytes = plan.scratch_bytes + SCRATCH_ALIGNMENT
+    results += [(dtypes.uint8, (scratch_bytes,))] * (plan.scratch_bytes > 0 and call.device != HOST)
 
     def execute(addresses: list[int], stream: int, *packed: int) -> None:
-        launch(stream, *addresses[:-1], -(-addresses[-1] & -SCRATCH_ALIGNMENT), *packed)
+        scratch = thread_scratch(scratch_bytes) if len(results) == count else None
+        start = addresses.pop() if scratch is None else data_address(scratch)
+        launch(stream, *addresses, -(-start & -SCRATCH_ALIGNMENT), *packed)
 
     @functools.lru_cache(maxsize=8)
     def stage(*owners: Snapshot) -> Callable[..., Sequence[Any]]:

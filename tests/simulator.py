@@ -186,7 +186,7 @@ class Grid:
         operands = self.value(list(instruction.operands))
         mask = self.active & (self.value(instruction.predicate) if instruction.predicate else True)
         if name in FUNCTIONS:
-            results = [FUNCTIONS[name](*operands)]
+            results = [(np.fmax if name == "max" and "NaN" not in modifiers else FUNCTIONS[name])(*operands)]
         elif name in ("ld", "st", "wgmma"):
             results = getattr(self, name)(instruction, modifiers, mask, *operands)
         else:

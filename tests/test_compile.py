@@ -5,6 +5,7 @@ import concurrent.futures
 import gc
 import pickle
 import tracemalloc
+import types
 
 import numpy as np
 import pytest
@@ -227,3 +228,9 @@ def test_other_refusals():
         dnnops.compile(lambda x: x * weight)(torch.ones(3))
     with pytest.raises(TypeError, match="could change unseen"):
         dnnops.compile(lambda x, layer: x)(MATRIX, torch.nn.Linear(1, 1))
+
+
+def test_it_may_close_over_things_that_only_look_like_arrays():
+    spec, labels = types.SimpleNamespace(shape=(2, 2), dtype="float64"), np.array(["a", None])
+    function = dnnops.compile(lambda x: x.reshape(spec.shape) * len(labels))
+    assert function(np.ones(4)).tolist() == [[2, 2], [2, 2]]

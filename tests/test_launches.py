@@ -32,7 +32,9 @@ def test_words_loops_contexts_and_failures(current, is_capturing):
     calls = [
         NativeCall(mock(16, lambda *words: log.append(words[-3:])), [*fixed(*range(13)), (STREAM, 0), (0, 4), (1, -1)]),
         NativeCall(mock(1, lambda turn: log.append(turn)), [(TURN, 0)]),
-        NativeCall(mock(1, lambda at: log.append(word_at(at).value)), [(OWN, 160), *[(TURN, 10)] * 20], back=1, turns=2),
+        NativeCall(
+            mock(1, lambda at: log.append(word_at(at).value)), [(OWN, 160), *[(TURN, 10)] * 20], back=1, turns=2
+        ),
         NativeCall(mock(1, lambda address: address - 100), [(0, 0)], errors=1000),
     ]
     run = launches.runner(calls, 2, CONTEXT, driver, log.append, reports_capture=True)

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from dnnops.cpu.pixel_panels import LARGEST_SHUFFLED_STEP, spaced_loader
-from dnnops.cpu.schedule import Machine, Nest, Task, launch_nest, pieces
-from dnnops.kernels.correlation import CorrelationJob
-from dnnops.kernels.language import Number, Pointer, Value, below, first_lanes, lane_sum, minimum
+from dnnops.cpu.schedule import Machine, Nest, Task, launch_nest, pieces, prefetch
+from dnnops.kernels.correlation import CorrelationJob, Output
+from dnnops.kernels.language import Number, Pointer, Value, below, first_lanes, lane_sum, loop, maximum, minimum
 from dnnops.planner.layout import ceil_div
 from dnnops.planner.plan import Candidates, Fixed, Plan
+
+AHEAD = 8  # pixels
 
 
 def candidates(machine: Machine, job: CorrelationJob) -> Candidates:
@@ -31,31 +33,46 @@ def _plan(machine: Machine, job: CorrelationJob, plan: Plan) -> None:
 
 
 def correlate(task: Task, nest: Nest, job: CorrelationJob, step: Number, lanes: int) -> None:
-    width, counts = job.axes[2], (1, *(axis.out for axis in job.axes))
     for sample, run, unit, *patch in nest.indices(task):
-        channel = unit if job.is_planar else unit * lanes
-        real = job.is_planar or first_lanes(job.channels - channel, lanes)
-        counted: list[Number] = []
+        bounds = (1, *(axis.out for axis in job.axes)), run * job.run, minimum((run + 1) * job.run, job.cells)
+        part = sample * nest.counts[1] + run
+        if job.is_planar:
+            totals = job.correlate(sample, patch, unit, lanes, _along_rows(job, bounds, step, lanes))
+            job.store(part, patch, unit, list(map(lane_sum, totals)), True)
+        else:
+            real = first_lanes(job.channels - unit * lanes, lanes)
+            totals = job.correlate(sample, patch, unit * lanes, lanes, _by_pixel(job, bounds, real, lanes))
+            job.store(part, patch, unit * lanes, totals, real)
 
-        def walk() -> Iterator[tuple[Any, ...]]:
-            for flat, count, pixel in pieces(
-                counts, run * job.run, minimum((run + 1) * job.run, job.cells), lanes if job.is_planar else 1
-            ):
-                counted[:] = [count]
-                yield flat, pixel[1:], first_lanes(count, lanes) if job.is_planar else real
 
-        def read(cell: Pointer, column: Number, inside: Number, mask: Number) -> Value:
-            if not job.is_planar:
-                return cell.load(lanes, mask & (inside & below(column, width.size)))
-            return spaced_loader(
-                step, lanes, lambda lane: (lane < counted[0]) & below(column + lane * step, width.size) & inside
-            )(cell)
+def _along_rows(job: CorrelationJob, bounds: tuple[Any, Number, Number], step: Number, lanes: int) -> Iterator[Output]:
+    for flat, count, pixel in pieces(*bounds, lanes):
 
-        totals = job.correlate(sample, patch, channel, lanes, walk(), read)
-        job.store(
-            sample * nest.counts[1] + run,
-            patch,
-            channel,
-            list(map(lane_sum, totals)) if job.is_planar else totals,
-            real,
-        )
+        def read(cell: Pointer, column: Number, inside: Number) -> Value:
+            size = job.axes[2].size
+            return spaced_loader(step, lanes, lambda lane: (lane < count) & below(column + lane * step, size) & inside)(
+                cell
+            )
+
+        yield Output(flat, pixel[1:], first_lanes(count, lanes), read)
+
+
+def _by_pixel(job: CorrelationJob, bounds: tuple[Any, Number, Number], real: Number, lanes: int) -> Iterator[Output]:
+    """Most of a row's windows lie inside x, and need no test of their columns."""
+    width = job.axes[2]
+    reach = (ceil_div(width.kernel, job.patch[1]) * job.patch[1] - 1) * width.dilation
+    inner_first = ceil_div(maximum(width.before, 0), width.stride)
+    inner_stop = ceil_div(maximum(width.size + width.before - reach, 0), width.stride)
+    for flat, count, (_, *row, first) in pieces(*bounds, width.out):
+        stop = first + count
+        left = minimum(maximum(inner_first, first), stop)
+        right = minimum(maximum(inner_stop, left), stop)
+        for start, end, is_inner in (first, left, False), (left, right, True), (right, stop, False):
+
+            def read(cell: Pointer, column: Number, inside: Number) -> Value:
+                if is_inner:
+                    prefetch(cell + AHEAD * width.stride * job.channels)
+                return cell.load(lanes, real & (inside & (is_inner or below(column, width.size))))
+
+            for column in loop(start, end):
+                yield Output(flat - first + column, (*row, column), real, read)

@@ -14,13 +14,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dnnops.cpu.gemm import Microkernel, Rows, Run
-from dnnops.cpu.schedule import Machine, Nest, Task, blocks_of, launch_nest, pieces, prefetch, vector_emitter
-from dnnops.kernels.contraction import CHANNEL, CHANNELS_LAST, ContractJob, Sink, Source, weight_panels
+from dnnops.cpu.schedule import Blocks, Machine, Nest, Task, blocks_of, launch_nest, pieces, prefetch, vector_emitter
+from dnnops.kernels.contraction import CHANNEL, CHANNELS_LAST, PIXELS, ContractJob, Sink, Source, weight_panels
 from dnnops.kernels.geometry import Axis
-from dnnops.kernels.language import Number, Pointer, first_lanes, loop, minimum, positions, typed, when, where
+from dnnops.kernels.language import (
+    Number,
+    Pointer,
+    first_lanes,
+    loop,
+    minimum,
+    positions,
+    transposed,
+    typed,
+    when,
+    where,
+)
 from dnnops.kernels.signature import Strided
+from dnnops.planner import maps
 from dnnops.planner.dtypes import DType, int64
-from dnnops.planner.layout import ceil_div
+from dnnops.planner.layout import ceil_div, round_up
 from dnnops.planner.plan import Decline, Plan
 from dnnops.planner.tensor import Tensor
 
@@ -48,6 +60,7 @@ class Blocking(NamedTuple):
     taps: Number  # and channels, in one round of a task's sums
     channels: Number
     prefetches: bool
+    order: Blocks
 
 
 def channels_last(plan: Plan, job: ContractJob, dtype: DType) -> ContractJob:
@@ -55,9 +68,9 @@ def channels_last(plan: Plan, job: ContractJob, dtype: DType) -> ContractJob:
     return job if is_ready else job.with_x(plan, CHANNELS_LAST, dtype)
 
 
-def with_whole_vectors(plan: Plan, job: ContractJob, build: Any) -> None:
-    """Call `build` with a y whose channels are contiguous."""
-    if job.y.strides[CHANNEL] == 1 or job.y.shape[CHANNEL] == 1:
+def with_whole_vectors(plan: Plan, job: ContractJob, build: Any, *, or_planar: bool = False) -> None:
+    """Call `build` with a y whose channels are contiguous, or perhaps its pixels."""
+    if job.y.strides[CHANNEL] == 1 or job.y.shape[CHANNEL] == 1 or (or_planar and job.y.strides[4] == 1):
         build(job)
     else:
         job.through(plan, CHANNELS_LAST, build)
@@ -69,24 +82,29 @@ def plan(machine: Machine, job: ContractJob, plan: Plan) -> None:
     job = job if is_readable and job.x.shape[4] == job.y.shape[4] else channels_last(plan, job, job.accumulator)
     kernel = Microkernel.fitting(machine.target, job.accumulator, job.sizes[2])
     panels = weight_panels(plan, job.weight, kernel.width, job.accumulator)
-    with_whole_vectors(plan, job, functools.partial(_launch, machine, plan, kernel, panels))
+    with_whole_vectors(plan, job, functools.partial(_launch, machine, plan, kernel, panels), or_planar=True)
 
 
 def plan_joined(machine: Machine, job: ContractJob, plan: Plan) -> None:
+    kernel = Microkernel.fitting(machine.target, job.accumulator, job.sizes[2])
+    panels = weight_panels(plan, job.weight, kernel.width, job.accumulator)
+    with_whole_vectors(
+        plan, joined(plan, job), functools.partial(_launch, machine, plan, kernel, panels), or_planar=True
+    )
+
+
+def joined(plan: Plan, job: ContractJob) -> ContractJob:
     """Few channels make short runs. Once x holds its padding, the taps of a row are one run of memory."""
     (groups, *_, channels), width = job.x.shape, job.axes[2]
     if width.kernel == 1 or width.dilation > 1 or groups > 1:
         raise Decline("it needs one group, and adjacent taps along the width")
-    kernel = Microkernel.fitting(machine.target, job.accumulator, job.sizes[2])
-    panels = weight_panels(plan, job.weight, kernel.width, job.accumulator)
     job = job.zero_padded(plan, CHANNELS_LAST, job.accumulator)
     x = job.x.narrow(4, 0, job.x.shape[4] - width.kernel + 1).every(4, width.stride)
-    job = job._replace(
+    return job._replace(
         x=x.view([*x.shape[:CHANNEL], width.kernel * channels], [*x.strides[:CHANNEL], 1]),
         weight=job.weight.narrow(4, 0, 1),
         axes=(*job.axes[:2], Axis(width.out, width.out)),
-    )
-    with_whole_vectors(plan, job.simplified(), functools.partial(_launch, machine, plan, kernel, panels))
+    ).simplified()
 
 
 def _launch(machine: Machine, plan: Plan, kernel: Microkernel, panels: Tensor, job: ContractJob) -> None:
@@ -100,8 +118,12 @@ def _launch(machine: Machine, plan: Plan, kernel: Microkernel, panels: Tensor, j
     )
     shares = machine.cores if pixels >= machine.cores * LEAST_PIXELS else 1
     run, runs = blocks_of(pixels, most, least_count=shares)
-    section, sections = blocks_of(panels.shape[1], panels.shape[1] * groups * runs // (4 * machine.cores))
-    machine, (sums,) = machine.buffers(plan, dtype, [run, kernel.width])
+    order = Blocks(int(panels.nbytes > 2 * job.x.nbytes and panels.shape[1] >= 2 * machine.cores))
+    share = min(groups * runs / 4, 1 / 2 if order.by_weights else math.inf) / machine.cores
+    section, sections = blocks_of(panels.shape[1], int(panels.shape[1] * share))
+    is_planar = job.y.strides[CHANNEL] != 1 and job.y.shape[CHANNEL] > 1
+    stored = job.with_outputs(maps.merged_axes(job.outputs, PIXELS, ordered=True)) if is_planar else job
+    machine, (sums,) = machine.buffers(plan, dtype, [run + kernel.lanes, kernel.width])
     machine, tables = machine.buffers(
         plan,
         int64,
@@ -109,6 +131,8 @@ def _launch(machine: Machine, plan: Plan, kernel: Microkernel, panels: Tensor, j
         [len(job.outputs), run + kernel.lanes + kernel.rows],
     )
     stores = ceil_div(filters, kernel.lanes) * (1.5 + len(job.outputs) / 2)
+    if is_planar:
+        stores *= 1.5 * round_up(stored.y.shape[4], kernel.lanes) / stored.y.shape[4]
     each_pixel = (
         sections * (1 + 0.5 * job.taps * job.is_padded) * (1 + 8 / job.y.shape[4])
         + stores
@@ -118,13 +142,13 @@ def _launch(machine: Machine, plan: Plan, kernel: Microkernel, panels: Tensor, j
         plan,
         machine,
         multiply_pixels,
-        (groups, runs, sections),
+        order.counts(groups, runs, sections),
         Source.of(job)._replace(x=Strided.along(job.x, CHANNEL)),
         zeros(plan, dtype, channels) if job.is_padded else None,
         Strided.of(panels),
-        Sink.of(job, CHANNEL),
-        filters,
-        Blocking(Nest(job.y.shape[1:5], run), section, taps, chunk, channels >= LEAST_PREFETCHED),
+        Sink.of(stored, 4 if is_planar else CHANNEL),
+        (*stored.y.shape[1:5], filters),
+        Blocking(Nest(job.y.shape[1:5], run), section, taps, chunk, channels >= LEAST_PREFETCHED, order),
         (sums, *tables),
         kernel,
         cycles=groups * (runs * kernel.cycles(run, filters) * depth + pixels * each_pixel),
@@ -139,7 +163,7 @@ def multiply_pixels(
     padding: Pointer | None,
     weights: Strided,
     sink: Sink,
-    filters: Number,
+    stored: tuple[Number, ...],
     blocking: Blocking,
     buffers: tuple[Strided, ...],
     kernel: Microkernel,
@@ -152,7 +176,8 @@ def multiply_pixels(
         (shifts + number).store(
             typed(source.x.offset(0, 0, *(n * axis.dilation for n, axis in zip(tap, source.axes, strict=True))), int64)
         )
-    for group, block, section in nest.indices(task):
+    filters, is_planar = stored[-1], sink.along != CHANNEL
+    for group, block, section in blocking.order.indices(nest, task):
         top, stop = block * run, minimum(block * run + run, math.prod(counts))
         for flat, _, (*outer, column) in pieces(counts, top, stop, lane.lanes):
             for number, tap in source.taps() if padding else [(0, (0, 0, 0))]:
@@ -160,7 +185,7 @@ def multiply_pixels(
                 cells = emitter.address(source.x.pointer) + cells * dtype.size
                 cells = where(inside, cells, emitter.address(padding)) if padding else cells
                 (addresses.below(number).start + (flat - top)).store(cells)
-            for place, offset in enumerate(sink.offsets(group, [*outer, column + lane])):
+            for place, offset in enumerate([] if is_planar else sink.offsets(group, [*outer, column + lane])):
                 (offsets.below(place).start + (flat - top)).store(typed(offset, int64, lane.lanes))
         span = blocking.panels * kernel.width
         for left in loop(section * span, minimum(section * span + span, filters), kernel.width):
@@ -183,10 +208,35 @@ def multiply_pixels(
                             ahead = upcoming.below((tap - first_tap) * channels), Rows(rows.pop(), kernel.rows)
                             yield Run(rows, panel.below(tap * channels), depth, step, ahead[: 2 * blocking.prefetches])
 
-                    out = sums.below(where(is_first & is_last, 0, first))  # the same few lines, if nothing is carried
+                    # The same few lines serve every tile, if nothing is carried.
+                    out = sums.below(first if is_planar else where(is_first & is_last, 0, first))
                     kernel.tile(out, count, runs, add=~is_first, columns=columns)
-                    with when(is_last):
-                        store_rows(sink, out, offsets.right(first), count, left, columns, kernel.lanes)
+                    if not is_planar:
+                        with when(is_last):
+                            store_rows(sink, out, offsets.right(first), count, left, columns, kernel.lanes)
+            if is_planar:
+                store_planes(sink, sums, group, (stored[:4], top, stop), left, columns, kernel.lanes)
+
+
+def store_planes(
+    sink: Sink, sums: Rows, group: Number, run: tuple[Any, Number, Number], left: Number, columns: Number, lanes: int
+) -> None:
+    """Finish a `run` of pixels for a planar y. Each square of sums is transposed into the rows after the run."""
+    for column in loop(0, columns, lanes):
+        for flat, count, pixel in pieces(*run, lanes):
+            square, spare, offsets = (
+                sums.below(flat - run[1]).right(column),
+                sums.below(run[2] - run[1]),
+                sink.offsets(group, pixel),
+            )
+            for start, vector in zip(
+                spare.starts(0, lanes), transposed([at.load(lanes) for at in square.starts(0, lanes)]), strict=True
+            ):
+                start.store(vector)
+            for line in loop(minimum(columns - column, lanes)):
+                y, channel = sink.tensors[0], left + column + line
+                prefetch(y.pointer + offsets[0] + channel * y.strides[CHANNEL] + 2 * lanes, write=True)
+                sink.store(spare.below(line).start.load(lanes), offsets, channel, first_lanes(count, lanes))
 
 
 def store_rows(sink: Sink, sums: Rows, offsets: Rows, count: Number, left: Number, columns: Number, lanes: int) -> None:

@@ -24,12 +24,13 @@ from dnnops.kernels.language import (
     where,
 )
 from dnnops.planner.dtypes import DType
-from dnnops.planner.layout import ceil_div
+from dnnops.planner.layout import ceil_div, round_up
 from dnnops.planner.plan import Fixed
 
 PANEL_VECTORS = 4
 MOST_ROWS = 8  # each takes an address register
 DOT_CHAINS = 8
+Multiply = Callable[[Value, Value, Value], Value]
 
 
 class Rows(NamedTuple):
@@ -70,10 +71,16 @@ class Microkernel(NamedTuple):
         return cls(Fixed(rows), Fixed(vectors), Fixed(target.lanes(dtype)))
 
     @classmethod
-    def fitting(cls, target: Target, dtype: DType, columns: int) -> Microkernel:
+    def fitting(cls, target: Target, dtype: DType, columns: int, *, in_whole_panels: bool = False) -> Microkernel:
         """The one that gets through so many columns soonest."""
+
+        def cycles_for_a_row(kernel: Microkernel) -> float:
+            return (
+                kernel.cycles(10 * kernel.rows, round_up(columns, kernel.width if in_whole_panels else 1)) / kernel.rows
+            )
+
         kernels = [cls.of(target, dtype, vectors) for vectors in ((4, 3, 2, 1) if target.registers >= 32 else (2, 1))]
-        return min(kernels, key=lambda kernel: kernel.cycles(10 * kernel.rows, columns) / kernel.rows)
+        return min(kernels, key=cycles_for_a_row)
 
     @property
     def width(self) -> int:
@@ -104,7 +111,7 @@ class Microkernel(NamedTuple):
         *,
         add: Number = False,
         columns: Number = None,
-        multiply: Callable[[Value, Value, Value], Value] = fma,
+        multiply: Multiply = fma,
     ) -> None:
         """Set `count` rows of `out` to the sums of `runs(height)`, or `add` those to them.
 
@@ -123,9 +130,7 @@ class Microkernel(NamedTuple):
             return
         for height in range(1, self.rows + 1) if isinstance(count, Value) else [count]:
             with when(count == height):
-                sums = Variables([typed(0, out.start.dtype, self.lanes)] * (height * self.vectors))
-                for run in runs(height):
-                    self._accumulate(sums, run, multiply)
+                sums = self.sums(out.start.dtype, height, runs(height), multiply)
                 places = [row + vector * self.lanes for row in out.starts(0, height) for vector in range(self.vectors)]
                 if add is not False:
                     with when(add):
@@ -133,9 +138,16 @@ class Microkernel(NamedTuple):
                 for place, total in zip(places, sums.get(), strict=True):
                     place.store(total)
 
-    def _accumulate(self, sums: Variables, run: Run, multiply: Callable[[Value, Value, Value], Value]) -> None:
+    def sums(self, dtype: DType, height: int, runs: Iterable[Run], multiply: Multiply = fma) -> Variables:
+        """A tile in registers, row by row."""
+        sums = Variables([typed(0, dtype, self.lanes)] * (height * self.vectors))
+        for run in runs:
+            self._accumulate(sums, run, multiply)
+        return sums
+
+    def _accumulate(self, sums: Variables, run: Run, multiply: Multiply) -> None:
         masks = run.masks or [True] * self.vectors
-        for k in loop(run.depth):
+        for k in range(run.depth) if type(run.depth) is Fixed else loop(run.depth):
             for ahead in run.ahead if len(run.left) > self.rows // 2 and self.vectors > 1 else ():
                 prefetch(ahead.below(k).start, level=2)
             factor = functools.cache(lambda row, k=k: (run.left[row] + k * run.step).load())

@@ -122,7 +122,7 @@ def _launch(machine: Machine, plan: Plan, job: ContractJob, weight: Strided, tap
         Blocking(together * kernel.width, band, chunk, taps_first),
         (*buffers, table),
         kernel,
-        cycles=groups * (kernel.cycles(filters, pixels) * (depth + 3 * rounds) + bands * gathering + storing),
+        cycles=groups * (1.12 * kernel.cycles(filters, pixels) * (depth + 3 * rounds) + bands * gathering + storing),
         traffic=job.traffic + groups * blocks * depth * filters * dtype.size // 8,
     )
 

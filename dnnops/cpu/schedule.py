@@ -117,6 +117,22 @@ def blocks_of(size: int, most: int, unit: int = 1, *, least_count: int = 1) -> t
     return length, ceil_div(size, length)
 
 
+class Blocks(NamedTuple):
+    """A product's tasks: each group's runs of pixels, by its sections of weights.
+
+    A thread gets a range of the outer one. If that is the weights, it reads only those that it has just packed.
+    """
+
+    by_weights: Number
+
+    def counts(self, groups: int, runs: int, sections: int) -> tuple[int, ...]:
+        return (groups, sections, runs) if self.by_weights else (groups, runs, sections)
+
+    def indices(self, nest: Nest, task: Task) -> Iterator[tuple[Number, Number, Number]]:
+        for group, outer, inner in nest.indices(task):
+            yield group, where(self.by_weights != 0, inner, outer), where(self.by_weights != 0, outer, inner)
+
+
 def vector_emitter() -> VectorEmitter:
     return cast("VectorEmitter", emitter())
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dnnops.cpu import filter_panels
 from dnnops.cpu.gemm import Microkernel, Rows, Run, pitch_for
-from dnnops.cpu.schedule import Machine, Nest, Task, blocks_of, launch_nest
+from dnnops.cpu.schedule import Blocks, Machine, Nest, Task, blocks_of, launch_nest
 from dnnops.kernels import winograd
 from dnnops.kernels.contraction import CHANNEL, ContractJob, Sink, Source, weight_panels
 from dnnops.kernels.language import (
@@ -77,8 +77,8 @@ def _transformed(machine: Machine, plan: Plan, kernel: Microkernel, rank: int, j
     arguments = Strided.of(sources), Strided.of(targets), channels * kernel.width, Fixed(rank), kernel.lanes
     cycles, traffic = (
         transformed.size / kernel.lanes * 2,
-        3 * (plain.nbytes + transformed.nbytes),
-    )  # most of it moves between cores
+        3 * (plain.nbytes + transformed.nbytes) // 2,
+    )  # some of it moves between cores
     launch_nest(plan, machine, transform_weights, sources.shape[:2], *arguments, cycles=cycles, traffic=traffic)
     return Filters(Strided.of(plain), Strided.of(transformed), filters, outer)
 
@@ -90,7 +90,9 @@ def _launch(machine: Machine, plan: Plan, kernel: Microkernel, filters: Filters,
     tiles, most = math.prod(counts), BLOCK_BYTES // (points * (pitch + kernel.width) * dtype.size)
     shares = machine.cores if tiles >= machine.cores * LEAST_TILES else 1
     run, runs = blocks_of(tiles, min(max(most, LEAST_TILES), MOST_TILES), kernel.rows, least_count=shares)
-    section, sections = blocks_of(panels, panels * groups * runs // (2 * machine.cores))
+    order = Blocks(int(transformed.nbytes > 2 * job.x.nbytes and panels >= machine.cores))
+    most = ceil_div(panels, machine.cores) if order.by_weights else panels * groups * runs // (2 * machine.cores)
+    section, sections = blocks_of(panels, most)
     shapes = [[points, pitch_for(run * length, dtype)] for length in (pitch, kernel.width)]
     machine, buffers = machine.buffers(plan, dtype, *shapes, [2**rank, kernel.width])
     transforms = (
@@ -101,12 +103,12 @@ def _launch(machine: Machine, plan: Plan, kernel: Microkernel, filters: Filters,
         plan,
         machine,
         multiply_tiles,
-        (groups, runs, sections),
+        order.counts(groups, runs, sections),
         Source.of(job),
         filter_panels.zeros(plan, job.x.dtype, channels),
         filters,
         Sink.of(job, CHANNEL),
-        (Nest(counts, run), section, pitch),
+        (Nest(counts, run), section, pitch, order),
         buffers,
         kernel,
         Fixed(rank),
@@ -132,18 +134,18 @@ def multiply_tiles(
     padding: Pointer,
     filters: Filters,
     sink: Sink,
-    blocking: tuple[Nest, Number, Number],
+    blocking: tuple[Nest, Number, Number, Blocks],
     buffers: tuple[Strided, ...],
     kernel: Microkernel,
     rank: int,
 ) -> None:
     cells, products, results = (Rows(buffer.at(task.seat), buffer.strides[1]) for buffer in buffers)
-    (tiles, section_length, pitch), lanes, width = blocking, kernel.lanes, kernel.width
+    (tiles, section_length, pitch, order), lanes, width = blocking, kernel.lanes, kernel.width
     depth = filters.outer_taps * source.channels
     outer = source._replace(
         axes=tuple(axis._replace(kernel=Fixed(1)) if n >= 3 - rank else axis for n, axis in enumerate(source.axes))
     )
-    for group, block, section in nest.indices(task):
+    for group, block, section in order.indices(nest, task):
 
         def each_tile() -> Iterator[tuple[Number, list[Number]]]:
             counter = Variables([typed(0, int64)])

@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 from dnnops.gpu.schedule import Gpu, Launch, Nest, estimate, in_aligned_runs
 from dnnops.gpu.threads import BLOCK, Crowd, Divisor, unravel
-from dnnops.kernels.correlation import CorrelationJob
+from dnnops.kernels.correlation import CorrelationJob, Output
 from dnnops.kernels.language import Number, Pointer, Value, below, loop, minimum
 from dnnops.planner.layout import ceil_div
 from dnnops.planner.plan import Candidates, Fixed, Plan
@@ -39,13 +38,11 @@ def correlate(
     crowd = Crowd(nest.total, nest.divisors, members, adjacent=job.is_planar)
     sample, run, *patch, unit = crowd.indices
 
-    def walk() -> Iterator[tuple[Any, ...]]:
-        for flat in loop(run * job.run + crowd.member, minimum((run + 1) * job.run, job.cells), members):
-            yield flat, unravel(flat, divisors), True
-
-    def read(cell: Pointer, column: Number, inside: Number, _: Number) -> Value:
+    def read(cell: Pointer, column: Number, inside: Number) -> Value:
         return cell.load(lanes, inside & below(column, job.axes[2].size))
 
-    totals = job.correlate(sample, patch, unit * lanes, lanes, walk(), read)
+    outputs = loop(run * job.run + crowd.member, minimum((run + 1) * job.run, job.cells), members)
+    walk = (Output(flat, unravel(flat, divisors), True, read) for flat in outputs)
+    totals = job.correlate(sample, patch, unit * lanes, lanes, walk)
     totals = crowd.combine(lambda left, right: tuple(map(operator.add, left, right)), totals)
     job.store(sample * nest.divisors[0].value + run, patch, unit * lanes, totals, crowd.is_first)

@@ -73,11 +73,12 @@ def multiply(plan: Plan, gpu: Gpu, *tensors: Tensor, addend: Tensor | None = Non
     if not _pitch(out):
         out, left, right, addend = _turned(out), right, left, addend and _turned(addend)
     flops = 2 * out.shape[0] * max(out.shape[1], 32) * max(out.shape[2], 32) * left.shape[2]
-    traffic = sum(tensor.unbroadcast().nbytes for tensor in (out, left, right, addend) if tensor)
+    traffic = sum(tensor.unbroadcast().nbytes for tensor in (out, left, right))
     compute = flops / (FLOPS_PER_CYCLE[left.dtype.size] * gpu.processors * CYCLES_PER_US)
     with plan.scope():  # short sums are never split, and allocating takes a good part of a small product's time
         workspace = plan.scratch(dtypes.uint8, [WORKSPACE_BYTES]) if left.shape[2] >= LEAST_SPLIT_DEPTH else None
-    cost = max(CALL_US, 4 + math.hypot(compute, traffic / gpu.bytes_per_us))
+    adding = 1.5 * out.nbytes / gpu.bytes_per_us * bool(addend)  # its kernels wait for each tile of the addend
+    cost = max(CALL_US, 4 + math.hypot(compute, traffic / gpu.bytes_per_us) + adding)
     plan.launch(multiply, schedule=Product(out, left, right, addend, workspace), cost=cost)
 
 

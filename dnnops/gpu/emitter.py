@@ -151,6 +151,10 @@ class ThreadEmitter(Emitter):
             return approximate("rcp", x)
         if name == "exp":
             return approximate("ex2", x * math.log2(math.e))
+        if name == "exp2":
+            return approximate("ex2", x)
+        if name == "larger":
+            return self.each_lane("max.f32", float32, *operands)
         if name == "small_exp2":
             return self.each_lane("ex2.approx.ftz.f32", float32, x)
         if name == "inverse_sqrt":

@@ -20,7 +20,7 @@ PLANES = 8  # that a thread reads with one look at the tables
 def candidates(gpu: Gpu, job: GatherJob) -> Candidates:
     if job.inner > 1:
         yield "gather vectors", functools.partial(_plan, gpu, job, min(ALIGNMENT // job.x.dtype.size, 4))
-    if job.inner > 1 and job.x.dtype.size == 2 and not job.owners:
+    if job.inner > 1 and job.x.dtype.size == job.y.dtype.size == 2 and not job.owners:
         yield "gather longer vectors", functools.partial(_plan, gpu, job, 8)
     yield "gather cells", functools.partial(_plan, gpu, job, 1)
 
@@ -38,7 +38,7 @@ def _plan(gpu: Gpu, job: GatherJob, lanes: int, plan: Plan) -> None:
         ONE if inner == 1 else ceil_div(inner, lanes),
     )
     instructions = 10 * sum(axis.taps for axis in job.axes) + planes * (
-        6 + lanes + taps * (2 + lanes * (2 if taps < 16 else 7))
+        6 + lanes + taps * (2 + lanes * (2 if taps < 16 or lanes == 8 else 7))
     )
     arguments = (
         job.x,

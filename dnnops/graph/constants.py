@@ -67,7 +67,7 @@ class Watch:
 
     @staticmethod
     def _fingerprint(array: Any) -> int:
-        return zlib.crc32(np.ascontiguousarray(library_of(array).to_numpy(array)).reshape(-1).view(np.uint8).data)
+        return zlib.crc32(library_of(array).to_numpy(array).tobytes())
 
     def add(self, array: Any) -> None:
         array = storage(array)

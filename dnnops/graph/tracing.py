@@ -182,8 +182,12 @@ def _record(operator: Operator, options: tuple[Any, ...], arrays: tuple[Any, ...
 
 def is_traceable(leaf: Any) -> bool:
     """Whether an argument is an array. Numbers, NumPy's too, are part of the signature instead."""
+    has_cells = isinstance(leaf, Symbol) or hasattr(leaf, "__array__") or hasattr(leaf, "__array_namespace__")
     return (
-        isinstance(getattr(leaf, "shape", None), tuple) and hasattr(leaf, "dtype") and not isinstance(leaf, np.generic)
+        has_cells
+        and isinstance(getattr(leaf, "shape", None), tuple)
+        and hasattr(leaf, "dtype")
+        and not isinstance(leaf, np.generic)
     )
 
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
+from dnnops.interop.host_memory import data_address
 from dnnops.interop.library import HOST, TRACED, Device, Library
 from dnnops.planner import dtypes
 from dnnops.planner.dtypes import DType
@@ -71,7 +72,7 @@ class JaxArrays(Library):
         def address(buffer: Any) -> int:
             if buffer is None:
                 return 0
-            return np.asarray(buffer).ctypes.data if device == HOST else buffer.__cuda_array_interface__["data"][0]
+            return data_address(np.asarray(buffer)) if device == HOST else buffer.__cuda_array_interface__["data"][0]
 
         def callback(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
             run([address(buffer) for buffer in (*inputs, *outputs)], 0 if device == HOST else context.stream)

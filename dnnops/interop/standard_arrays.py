@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from array_api_compat import array_namespace, device
+from array_api_compat import array_namespace
 
 from dnnops.interop.host_memory import data_address
 from dnnops.interop.library import HOST, Device, Library
@@ -27,9 +27,11 @@ class StandardArrays(Library):
     def __init__(self, example: Any) -> None:
         self.xp = array_namespace(example)
         self.export = getattr(self.xp, "from_dlpack", None)
+        self._default_device = self.xp.empty(0).device
 
     def signature(self, array: Any) -> Any:
-        return type(array), self.device(array), self.describe(array)
+        place = self.device(array)
+        return type(array), _numpy.signature(_view(array)) if place is HOST else (place, self.describe(array))
 
     def describe(self, array: Any) -> Tensor:
         if self.device(array) == HOST:
@@ -41,9 +43,9 @@ class StandardArrays(Library):
     def device(self, array: Any) -> Device:
         in_host_memory = hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] == DLPACK_CPU
         # Results come back on the library's default device, so kernels serve that one alone.
-        if in_host_memory and device(array) == device(self.xp.empty(0)):
+        if in_host_memory and array.device == self._default_device:
             return HOST
-        return Device(f"{self.xp.__name__} device {device(array)}")
+        return Device(f"{self.xp.__name__} device {array.device}")
 
     def ones(self, dtype: DType, rank: int) -> Any:
         return self.xp.ones((1,) * rank, dtype=getattr(self.xp, dtype.name))
@@ -64,4 +66,4 @@ class StandardArrays(Library):
         return np.from_dlpack(array, device="cpu") if hasattr(array, "__dlpack__") else np.asarray(array)
 
     def from_numpy(self, values: np.ndarray, like: Any) -> Any:
-        return self.xp.asarray(values, device=device(like))
+        return self.xp.asarray(values, device=like.device)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from dnnops.kernels.geometry import ONE, UNIT, Axis
-from dnnops.kernels.language import Number, Value, Variables, below, fma, typed
+from dnnops.kernels.language import Number, Pointer, Value, Variables, below, fma, typed
 from dnnops.planner.layout import ceil_div
 from dnnops.planner.plan import Fixed, Plan
 from dnnops.planner.tensor import Tensor
@@ -15,6 +15,15 @@ from dnnops.planner.tensor import Tensor
 WIDEST, MOST_TAPS = 8, 16  # that are summed at once
 LEAST_RUN, LONGEST_RUN = 128, 1 << 14  # outputs in one part
 LONGEST_PIXEL_RUN = 320  # channels-last, so that each vector of channels finds the pixels in a cache
+
+
+class Output(NamedTuple):
+    """One vector of dy. read(pointer, column, whether the row is inside x) loads the cells that a tap pairs with it."""
+
+    flat: Number
+    indices: Sequence[Number]
+    mask: Number
+    read: Callable[[Pointer, Number, Number], Value]
 
 
 class CorrelationJob(NamedTuple):
@@ -66,10 +75,8 @@ class CorrelationJob(NamedTuple):
         patch: Sequence[Number],
         channel: Number,
         lanes: int,
-        walk: Iterable[tuple[Any, ...]],
-        read: Callable[..., Value],
+        walk: Iterable[Output],
     ) -> list[Value]:
-        """`walk` loops over outputs: flat, on each axis, and a mask. read(pointer, column, mask) loads from x."""
         size, step = math.prod(axis.size for axis in self.axes), 1 if self.is_planar else self.channels
         x, dy = (
             start + (sample * self.channels * cells + channel * (cells if self.is_planar else 1))
@@ -77,7 +84,7 @@ class CorrelationJob(NamedTuple):
         )
         taps = self._taps(patch)
         sums = Variables([typed(0, self.sums.dtype, lanes)] * len(taps))
-        for flat, indices, mask in walk:
+        for flat, indices, mask, read in walk:
             factor, values = (dy + flat * step).load(lanes, mask), []
             for tap in taps:
                 d, h, w = (
@@ -85,7 +92,7 @@ class CorrelationJob(NamedTuple):
                     for axis, index, n in zip(self.axes, indices, tap, strict=True)
                 )
                 cell = x + ((d * self.axes[1].size + h) * self.axes[2].size + w) * step
-                values.append(read(cell, w, below(d, self.axes[0].size) & below(h, self.axes[1].size), mask))
+                values.append(read(cell, w, below(d, self.axes[0].size) & below(h, self.axes[1].size)))
             sums.set([fma(value, factor, total) for value, total in zip(values, sums.get(), strict=True)])
         return sums.get()
 

@@ -36,9 +36,16 @@ def prelu(xp: Any, x: Number, slope: Number) -> Number:
     return xp.where(x >= 0, x, x * slope)
 
 
+def exp_of_rounded(xp: Any, x: Number, factor: float = 1) -> Number:
+    """exp(x * factor) for an x that has been rounded already, so that one more rounding costs little accuracy."""
+    if xp is functions and x.dtype.size == 4:
+        return functions.exp2(x * (factor * math.log2(math.e)))
+    return xp.exp(x * factor)
+
+
 def normal_cdf(xp: Any, x: Number) -> Number:
     t = xp.reciprocal(1 + 0.25 * xp.abs(x))
-    tail = xp.exp(-0.5 * x * x) * t * polynomial(t - 0.5, _NORMAL_TAIL[xp.finfo(x.dtype).bits])
+    tail = exp_of_rounded(xp, x * x, -0.5) * t * polynomial(t - 0.5, _NORMAL_TAIL[xp.finfo(x.dtype).bits])
     return xp.where(x < 0, tail, 1 - tail)
 
 
@@ -139,7 +146,7 @@ ACTIVATIONS = {
     "silu": Formula(lambda xp, x: _gated(xp, x, sigmoid(xp, x)), _swish_slope),
     "gelu": Formula(
         lambda xp, x: _gated(xp, x, normal_cdf(xp, x)),
-        lambda xp, x: normal_cdf(xp, x) + _gated(xp, x, xp.exp(-0.5 * x * x) * (2 * math.pi) ** -0.5),
+        lambda xp, x: normal_cdf(xp, x) + _gated(xp, x, exp_of_rounded(xp, x * x, -0.5) * (2 * math.pi) ** -0.5),
     ),
     "gelu_tanh": Formula(_gelu_tanh, _gelu_tanh_slope),
     "mish": Formula(_mish, _mish_slope),

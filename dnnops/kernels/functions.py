@@ -29,6 +29,8 @@ _FORMATS = {
     float32: _Format(23, 127, (-104.0, 89.0), 7, 5, 0.693359375, -2.1219444005469057e-4),
     float64: _Format(52, 1023, (-746.0, 710.0), 13, 11, 0.6931471803691238, 1.9082149292705877e-10),
 }
+# The fit of 2 ** x on [-1/2, 1/2] whose largest relative error is least: 9e-8.
+_EXP2_SERIES = (1.0, 0.693147004, 0.240222424, 0.0555073358, 0.00967151299, 0.00132647273)
 
 
 def _hardware_first(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -136,12 +138,27 @@ def exp(x: Value) -> Value:
     return scaled_by_power_of_two(fma(r, q, 1), n)
 
 
+def _exp2_in_range(x: Value) -> Value:
+    n = (x + _shift(x.dtype)) - _shift(x.dtype)
+    return scaled_by_power_of_two(polynomial(x - n, _EXP2_SERIES), n)
+
+
+@_hardware_first
+def exp2(x: Value) -> Value:
+    """For a float32."""
+    return _exp2_in_range(_bound(x, -151.0, 129.0))
+
+
 @_hardware_first
 def small_exp2(x: Value) -> Value:
-    """2 ** x for a float32 of at most 0. It is zero where that is subnormal, since those slow the products after it."""
-    n = (x + _shift(x.dtype)) - _shift(x.dtype)
-    power = polynomial(x - n, [math.log(2) ** k / math.factorial(k) for k in range(7)])
-    return where(x < -126, 0, scaled_by_power_of_two(power, n))
+    """For a float32 of at most 0. It is zero where 2 ** x is subnormal, since those slow the products after it."""
+    return where(x < -126, 0, _exp2_in_range(x))
+
+
+@_hardware_first
+def larger(left: Value, right: Value) -> Value:
+    """`maximum` in one instruction. It passes over a NaN on the right."""
+    return where(right > left, right, left)
 
 
 def _expm1_in_range(x: Value) -> Value:

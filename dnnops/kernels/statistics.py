@@ -12,7 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dnnops.kernels.formulas import for_namespace
+from dnnops.kernels import functions
+from dnnops.kernels.formulas import exp_of_rounded, for_namespace
 from dnnops.kernels.language import Number, maximum, minimum
 from dnnops.planner.dtypes import DType
 
@@ -34,6 +35,7 @@ SUM, PRODUCT, MAX, MIN = (
     Fold("max", maximum),
     Fold("min", minimum),
 )
+LARGEST_NUMBER = Fold("max", functions.larger)  # it may pass over NaN
 
 
 class Shape(NamedTuple):
@@ -130,9 +132,9 @@ class Exponentials(NamedTuple):
         return Shape(states=2, constants=0 if self.result == "logsumexp" else 2, sweeps=2, effort=7)
 
     def measure(self, xp: Any, sweep: Sweep, count: Number) -> tuple[Number, ...]:
-        (top,) = sweep([MAX], lambda x: [x])
+        (top,) = sweep([LARGEST_NUMBER], lambda x: [x])
         shift = _finite_or_zero(xp, top)
-        return top, *sweep([SUM], lambda x: [xp.exp(x - shift)], keep=self.result == "softmax")
+        return top, *sweep([SUM], lambda x: [exp_of_rounded(xp, x - shift)], keep=self.result == "softmax")
 
     def combine(self, xp: Any, sweep: Sweep) -> tuple[Number, ...]:
         (top,) = sweep([MAX], lambda part, _: [part])
@@ -146,10 +148,10 @@ class Exponentials(NamedTuple):
         factor = xp.where(
             xp.abs(top) < math.inf, xp.reciprocal(total) if self.result == "softmax" else xp.log(total), math.nan
         )
-        return shift, xp.where(top == -math.inf, 0.0, factor) if self.inf_as_zero else factor
+        return shift, xp.where(total == 0, 0.0, factor) if self.inf_as_zero else factor
 
     def __call__(self, xp: Any, x: Number, shift: Number, factor: Number) -> Number:
-        return xp.exp(x - shift) * factor if self.result == "softmax" else x - shift - factor
+        return exp_of_rounded(xp, x - shift) * factor if self.result == "softmax" else x - shift - factor
 
     def from_kept(self, xp: Any, exponential: Number, shift: Number, factor: Number) -> Number:
         return exponential * factor

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Collection, Hashable
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -122,7 +123,7 @@ def axes(value: Any, rank: int) -> tuple[int, ...]:
 
 
 def array_list(arrays: Any) -> Any:
-    if not isinstance(arrays, list | tuple) or not arrays or any(array is None for array in arrays):
+    if not isinstance(arrays, (list, tuple)) or not arrays or NoneType in map(type, arrays):
         raise TypeError(f"arrays must be a list or tuple of at least one array, got {arrays!r:.60}")
     return arrays
 
