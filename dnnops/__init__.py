@@ -7,7 +7,8 @@ from dnnops.blocked import Blocked
 from dnnops.inspection import explain
 from dnnops.ops.arithmetic import Quantization
 from dnnops.ops.attention import attention
-from dnnops.ops.conv import conv, conv_transpose, depthwise_conv
+from dnnops.ops.conv import conv, depthwise_conv
+from dnnops.ops.conv_transpose import conv_transpose
 from dnnops.ops.depthwise import depthwise
 from dnnops.ops.elementwise import binary, eltwise, prelu, sum
 from dnnops.ops.lrn import lrn

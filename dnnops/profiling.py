@@ -11,10 +11,10 @@ from weakref import WeakKeyDictionary
 
 from dnnops import dispatch
 from dnnops.calls import Arrays, Call
-from dnnops.display import table_html
 from dnnops.interop.arguments import is_tracked
 from dnnops.interop.library import Device, Library
 from dnnops.limits import floor_us
+from dnnops.planner.display import table_html
 from dnnops.planner.dtypes import DType
 from dnnops.planner.plan import Backend, Plan
 from dnnops.planner.problem import Operator

@@ -1,5 +1,7 @@
 """dnnops under strain: odd processes, interrupts, a hostile cache directory, and too little memory."""
 
+import os
+import shutil
 import signal
 import stat
 import subprocess
@@ -64,8 +66,43 @@ for delay in range(1, 300):
     python("-c", POOL + script)
 
 
-def test_a_cache_that_cannot_be_made():
-    python("-c", POOL, DNNOPS_CACHE_DIR="/dev/null/cache")
+@pytest.mark.parametrize("home", ["/proc/self", "/proc/missing"], ids=["read-only", "missing"])
+def test_a_home_that_cannot_hold_the_cache(home):
+    python("-c", POOL + "assert 'numba' in sys.modules", HOME=home, XDG_CACHE_HOME="", DNNOPS_CACHE_DIR="")
+
+
+def test_an_upgrade_another_processor_or_another_user_only_recompiles(tmp_path):
+    def compiles(before="", **environment):
+        script = before + POOL + "print('numba' in sys.modules)"
+        return python("-c", script, DNNOPS_CACHE_DIR=str(tmp_path / "cache"), **environment) == "True"
+
+    copy = shutil.copytree(ROOT / "dnnops", tmp_path / "newer" / "dnnops")
+    with (copy / "kernels" / "reducers.py").open("a") as source:
+        source.write("# changed\n")
+    assert compiles()
+    assert compiles(f"import sys; sys.path.insert(0, {str(copy.parent)!r})")
+    assert compiles("import importlib.metadata as m; m.version = lambda name: '99'")
+    assert compiles(NUMBA_CPU_NAME="generic")
+    assert not compiles()
+    assert compiles("import os; os.geteuid = lambda: os.getuid() + 1")
+
+
+def test_it_exits_cleanly_with_calls_under_way():
+    script = """
+import atexit, threading
+def call_forever():
+    while True:
+        dnnops.pool(x, 2)
+atexit.register(check)
+for _ in range(3):
+    threading.Thread(target=call_forever, daemon=True).start()
+"""
+    environment = os.environ | {"DNNOPS_NUM_THREADS": "3"}
+    for _ in range(5):
+        done = subprocess.run(
+            [sys.executable, "-c", POOL + script], capture_output=True, env=environment, timeout=60, check=True
+        )
+        assert not done.stderr
 
 
 def test_eight_processes_start_cold_together_on_a_private_cache(tmp_path):

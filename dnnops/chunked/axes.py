@@ -12,7 +12,8 @@ from dnnops.kernels.geometry import Axis
 from dnnops.kernels.reducers import IndexedMaximum
 from dnnops.kernels.sampling import Excerpt
 from dnnops.ops.attention import Attention
-from dnnops.ops.conv import Conv, ConvTranspose
+from dnnops.ops.conv import Conv
+from dnnops.ops.conv_transpose import ConvTranspose
 from dnnops.ops.depthwise import Depthwise
 from dnnops.ops.elementwise import Mapped
 from dnnops.ops.lrn import Lrn

@@ -6,6 +6,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+from dnnops.cpu import transposes
 from dnnops.cpu.schedule import Machine, Nest, Task, launch_nest, vector_emitter
 from dnnops.kernels import functions
 from dnnops.kernels.language import (
@@ -17,7 +18,6 @@ from dnnops.kernels.language import (
     minimum,
     positions,
     shuffle,
-    transposed,
     typed,
     when,
     where,
@@ -32,8 +32,6 @@ RUN = 4096  # elements of a row in one unit of work
 STREAMING_BYTES = 48 << 20  # a larger job leaves nothing useful in the caches
 WIDE = 2
 JOINED_RUN = 1024
-MOST_LINES = 4
-TILE_RUN = 256  # the same, for tiles, whose rows all stay in the cache together
 
 
 class Operand(NamedTuple):
@@ -58,8 +56,8 @@ def candidates(machine: Machine, job: MapJob) -> Candidates:
     yield "map rows", functools.partial(_plan, machine, job, False)
     yield "map several short rows a vector", functools.partial(_plan, machine, job, True)
     yield "map rows joined end to end", functools.partial(_plan_joined, machine, job)
-    yield "map transposed tiles", functools.partial(_plan_tiles, machine, job)
-    yield "map interleaved lines", functools.partial(_plan_lines, machine, job)
+    yield "map transposed tiles", functools.partial(transposes.plan_tiles, machine, job)
+    yield "map interleaved lines", functools.partial(transposes.plan_lines, machine, job)
 
 
 def _plan(machine: Machine, job: MapJob, short: bool, plan: Plan) -> None:
@@ -188,79 +186,3 @@ class _Row:
             pixel, count = where(end == 0, first, whole), where(end == 0, start - first, last - whole)
             with when(count > 0):
                 self._store(pixel, first_lanes(count * self.rows.channels, lanes))
-
-
-def _plan_tiles(machine: Machine, job: MapJob, plan: Plan) -> None:
-    output, source = job.transposition()
-    lanes, (*outer, rows, columns) = min(map(machine.target.lanes, (output.dtype, source.dtype))), output.shape
-    counts = (*outer, ceil_div(columns, TILE_RUN), ceil_div(rows, lanes))
-    cycles = math.prod(outer) * ceil_div(rows, lanes) * ceil_div(columns, lanes) * lanes * (2 + lanes.bit_length() / 2)
-    arguments = job.formula, Strided.of(output), Strided.of(source), rows, columns, Fixed(lanes)
-    launch_nest(plan, machine, map_tiles, counts, *arguments, cycles=cycles, traffic=job.traffic)
-
-
-def map_tiles(
-    task: Task, nest: Nest, formula: Any, output: Strided, source: Strided, rows: Number, columns: Number, lanes: int
-) -> None:
-    """The input is contiguous down the rows and the output along them, so each tile is transposed in registers."""
-    for *outer, run, band in nest.indices(task):
-        top = band * lanes
-        for left in loop(run * TILE_RUN, minimum(run * TILE_RUN + TILE_RUN, columns), lanes):
-            # Past an edge the last line is read again; or written again, with its true values last.
-            starts = [source.at(*outer, top, minimum(left + n, columns - 1)) for n in range(lanes)]
-            vectors = transposed([start.load(lanes, first_lanes(rows - top, lanes)) for start in starts])
-            for row, vector in reversed(list(enumerate(vectors))):
-                result = typed(formula(functions, vector), output.pointer.dtype.compute, lanes)
-                (output.at(*outer, minimum(top + row, rows - 1)) + left).store(
-                    result, first_lanes(columns - left, lanes)
-                )
-
-
-def _plan_lines(machine: Machine, job: MapJob, plan: Plan) -> None:
-    """A few lines, such as an image's colours, would leave most of a square tile empty."""
-    output, source = job.transposition()
-    *outer, rows, columns = output.shape
-    joins = columns <= MOST_LINES and output.strides[-2] == columns
-    if not joins and not (rows <= MOST_LINES and source.strides[-1] == rows):
-        raise Decline(f"it needs at most {MOST_LINES} lines, which lie cell by cell on one side")
-    lanes, (length, lines) = (
-        min(map(machine.target.lanes, (output.dtype, source.dtype))),
-        (rows, columns)[:: 1 if joins else -1],
-    )
-    if not joins:
-        output, source = (
-            tensor.permute([*range(len(outer)), len(outer) + 1, len(outer)]) for tensor in (output, source)
-        )
-    cycles = math.prod(outer) * (10 + ceil_div(length, lanes) * lines * (2 + lines / 2))
-    arguments = job.formula, Strided.of(output), Strided.of(source), length, Fixed(lines), joins, Fixed(lanes)
-    launch_nest(
-        plan, machine, map_lines, (*outer, ceil_div(length, RUN)), *arguments, cycles=cycles, traffic=job.traffic
-    )
-
-
-def map_lines(
-    task: Task,
-    nest: Nest,
-    formula: Any,
-    output: Strided,
-    source: Strided,
-    length: Number,
-    lines: int,
-    joins: bool,
-    lanes: int,
-) -> None:
-    """Both are [*outer, cell, line]. The output is dense if it `joins` the lines, and otherwise the source is."""
-    order = [n % lines * lanes + n // lines if joins else n % lanes * lines + n // lanes for n in range(lines * lanes)]
-    for *outer, run in nest.indices(task):
-        for first in loop(run * RUN, minimum(run * RUN + RUN, length), lanes):
-
-            def places(tensor: Strided, is_dense: bool) -> list[tuple[Pointer, Number]]:
-                if is_dense:
-                    start, count = tensor.at(*outer) + first * lines, (length - first) * lines
-                    return [(start + n, first_lanes(count - n, lanes)) for n in range(0, lines * lanes, lanes)]
-                return [(tensor.at(*outer, 0, n) + first, first_lanes(length - first, lanes)) for n in range(lines)]
-
-            vectors = [start.load(lanes, mask) for start, mask in places(source, not joins)]
-            for n, (start, mask) in enumerate(places(output, joins)):
-                result = formula(functions, shuffle(vectors, order[n * lanes :][:lanes]))
-                start.store(typed(result, start.dtype.compute, lanes), mask)

@@ -10,7 +10,8 @@ from dnnops.functional.common import channels_first, named
 from dnnops.interop.autocast import LOWER_PRECISION, autocast
 from dnnops.ops import checks
 from dnnops.ops.attention import Attention, check_attention
-from dnnops.ops.conv import Conv, check_conv, check_conv_transpose
+from dnnops.ops.conv import Conv, check_conv
+from dnnops.ops.conv_transpose import check_conv_transpose
 from dnnops.ops.matmul import Matmul, check_matmul
 from dnnops.planner import dtypes
 from dnnops.planner.problem import Operator

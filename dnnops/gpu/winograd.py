@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dnnops.gpu import staging
-from dnnops.gpu.implicit_gemm import GAP, Results, Side, outer_products
+from dnnops.gpu.block_sums import GAP, Results, Side, outer_products
 from dnnops.gpu.schedule import CYCLES_PER_US, LAUNCH_US, Gpu, Launch, Nest, launch_nest
 from dnnops.gpu.threads import BLOCK, WARP, Divisor, block_index, shared, synchronize, thread_index, unravel
 from dnnops.kernels import winograd

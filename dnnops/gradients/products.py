@@ -16,7 +16,8 @@ from dnnops.kernels.geometry import Axis
 from dnnops.kernels.window import Epilogue
 from dnnops.ops import contractions
 from dnnops.ops.arithmetic import Arithmetic
-from dnnops.ops.conv import Conv, ConvTranspose
+from dnnops.ops.conv import Conv
+from dnnops.ops.conv_transpose import ConvTranspose
 from dnnops.ops.matmul import Matmul, multiply, swapped
 from dnnops.ops.spatial import Format
 from dnnops.planner import maps

@@ -12,9 +12,10 @@ from dnnops.graph.fusion import Group
 from dnnops.graph.tracing import Var
 from dnnops.planner import dtypes
 from dnnops.planner.layout import Layout, round_up
-from dnnops.planner.plan import SCRATCH_ALIGNMENT, SPARE_BYTES, Plan, Stage
+from dnnops.planner.plan import SCRATCH_ALIGNMENT, SPARE_BYTES, Plan
 from dnnops.planner.problem import Problem
 from dnnops.planner.tensor import Tensor
+from dnnops.planner.verdicts import Stage
 
 
 class _Arena:

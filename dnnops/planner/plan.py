@@ -10,9 +10,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from dnnops.planner import display
 from dnnops.planner.dtypes import DType
 from dnnops.planner.layout import Layout, round_up
 from dnnops.planner.tensor import Tensor
+from dnnops.planner.verdicts import Stage, Verdict, alternatives, main_kernel
 
 SCRATCH_ALIGNMENT = 256
 SPARE_BYTES = 16 << 20  # of scratch, beyond the size of a call's own arrays
@@ -93,29 +95,6 @@ class Backend(Hashable, Protocol):
         """Allocate a copy of `array`."""
 
     def synchronize(self, stream: int) -> None: ...
-
-
-class Verdict(NamedTuple):
-    """What became of one candidate."""
-
-    name: str
-    chosen: bool
-    cost: float | None  # None if it declined
-    reason: str
-    inner: tuple[Verdict, ...]  # the choices made within it
-
-    @property
-    def outcome(self) -> str:
-        return self.reason or f"{self.cost:.1f} us"
-
-
-class Stage(NamedTuple):
-    """One fused group of a compiled function, for drawing."""
-
-    name: str
-    result: str
-    layout: str
-    sources: tuple[int, ...]  # the earlier stages that it reads
 
 
 @dataclass
@@ -295,15 +274,7 @@ class Plan:
 
     def alternatives(self) -> list[tuple[str, ...]]:
         """Every accepted candidate, as the value of `preferred` that selects it."""
-
-        def paths(verdicts: Iterable[Verdict]) -> Iterator[tuple[str, ...]]:
-            for verdict in verdicts:
-                if verdict.cost is not None:
-                    rivals = [path for path in paths(verdict.inner) if path]
-                    own = () if verdict.chosen else (verdict.name,)
-                    yield from (own + path for path in [(), *rivals])
-
-        return list(dict.fromkeys([(), *paths(self.verdicts)]))
+        return list(dict.fromkeys([(), *alternatives(self.verdicts)]))
 
     @property
     def kernel_count(self) -> str:
@@ -316,28 +287,14 @@ class Plan:
 
     @property
     def main_kernel(self) -> str:
-        """The name of the costliest candidate that was chosen, at the innermost choice that has most of the cost."""
-        verdicts, name, total = tuple(self.verdicts), "", self.cost
-        while chosen := [verdict for verdict in verdicts if verdict.chosen]:
-            best = max(chosen, key=lambda verdict: verdict.cost or 0)
-            if name and 2 * (best.cost or 0) < total:
-                break
-            verdicts, name, total = best.inner, best.name, best.cost or 0
-        return name
+        return main_kernel(self.verdicts, self.cost)
 
     def __str__(self) -> str:
-        def describe(verdicts: Iterable[Verdict], indent: str) -> Iterator[str]:
-            for verdict in verdicts:
-                status = "chosen" if verdict.chosen else "declined" if verdict.reason else "rejected"
-                yield f"{indent}{status:9}{verdict.name}: {verdict.outcome}"
-                if verdict.chosen:
-                    yield from describe(verdict.inner, indent + "  ")
-
-        return "\n".join([f"{self.subject} on {self.backend.name}: {self.summary}", *describe(self.verdicts, "  ")])
+        return "\n".join(
+            [f"{self.subject} on {self.backend.name}: {self.summary}", *display.verdict_lines(self.verdicts)]
+        )
 
     def _repr_html_(self) -> str:
-        from dnnops.display import plan_html
-
-        return plan_html(self)
+        return display.plan_html(self)
 
     __repr__ = __str__

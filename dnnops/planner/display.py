@@ -1,17 +1,29 @@
-"""Plans and profiles as HTML, for notebooks. Colours are translucent, so that light and dark themes both work."""
+"""Plans as text, and as HTML for notebooks. Colours are translucent, so that light and dark themes both work."""
 
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
+from typing import TYPE_CHECKING
 
-from dnnops.planner.plan import Plan, Stage, Verdict
+from dnnops.planner.verdicts import Stage, Verdict
+
+if TYPE_CHECKING:
+    from dnnops.planner.plan import Plan
 
 COLOURS = ("#4e79a7", "#f28e2b", "#59a14f", "#b07aa1", "#e15759", "#76b7b2")  # one for each layout
 BOX_WIDTH, LINE_HEIGHT, GAP, LANE_WIDTH = 330, 15, 20, 16  # pixels
 BOX_LETTERS = 48
 Edge = tuple[int, int]  # from one stage to a later one
+
+
+def verdict_lines(verdicts: Iterable[Verdict], indent: str = "  ") -> Iterator[str]:
+    for verdict in verdicts:
+        status = "chosen" if verdict.chosen else "declined" if verdict.reason else "rejected"
+        yield f"{indent}{status:9}{verdict.name}: {verdict.outcome}"
+        if verdict.chosen:
+            yield from verdict_lines(verdict.inner, indent + "  ")
 
 
 def table_html(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: int) -> str:
