@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ import torch
 import dnnops
 from dnnops import calls, running
 from dnnops.inspection import capture
+from dnnops.interop.numpy_arrays import NumpyArrays
 from dnnops.interop.torch_tensors import TorchTensors
 from dnnops.planner import store
+from dnnops.planner.tensor import ALIGNMENT
 from tests import guards
 
 NAMES = ["cpu", "simulated", "cuda"]
@@ -92,6 +95,11 @@ def poisoned(allocator):
     return lambda *arguments: lambda: poison(allocator(*arguments)())
 
 
+def with_skew(describe):
+    """CUDA kernels depend on an array's alignment, which is not recorded on the host."""
+    return lambda library, array: replace(describe(library, array), skew=library.address(array) % ALIGNMENT)
+
+
 @contextlib.contextmanager
 def enter(name, monkeypatch):
     if name == "cuda" and not torch.cuda.is_available():
@@ -100,6 +108,8 @@ def enter(name, monkeypatch):
         from tests import simulator
 
         monkeypatch.setattr(calls, "backend_for", lambda device: simulator.BACKEND)
+        for library in TorchTensors, NumpyArrays:
+            monkeypatch.setattr(library, "describe", with_skew(library.describe))
     monkeypatch.setattr(type(calls.backend_for(calls.HOST)), "precompile", lambda self, plan: None)
     store.runners.clear()
     monkeypatch.setattr(running, "thread_scratch", lambda size: np.full(size, 0xFF, np.uint8))
