@@ -20,6 +20,7 @@ CASES = {
     "more queries than keys": [(50, 16), (9, 16), (9, 16), None, {"causal": "bottom_right", "scale": -0.3}],
     "boolean mask": [(2, 2, 20, 21), (1, 1, 110, 21), (1, 1, 110, 7), ((2, 1, 20, 110), torch.bool), {}],
     "capped, added mask": [(2, 40, 80), (2, 33, 80), (2, 33, 136), ((1, 33), torch.float32), {"soft_cap": 2.0}],
+    "a mask that hides whole rows": [(30, 8), (20, 8), (20, 8), ((30, 1), torch.bool), {}],
     "decoding": [(2, 4, 1, 128), (2, 1, 700, 128), (2, 1, 700, 128), None, {}],
 }
 

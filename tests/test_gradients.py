@@ -88,6 +88,7 @@ OTHERS = {
         [(2, 4, 9, 5), (1, 2, 20, 5), (1, 2, 20, 5)], causal="bottom_right", soft_cap=1.5
     ),
     "attention, learned mask": attending([(2, 2, 9, 8), (2, 1, 20, 8), (2, 1, 20, 8), (2, 9, 20)]),
+    "attention, causal with one mask for all rows": attending([(20, 8), (9, 8), (9, 8), (1, 9)], causal=True),
     "attention, boolean mask": (hiding(dnnops.attention), hiding(oracles.attention), [(20, 8), (30, 8), (30, 8)]),
     "layer norm": both(lambda F, x, w, b: F.layer_norm(x, (37,), w, b), SIGNAL, (37,), (37,)),
     "layer norm's statistics": (

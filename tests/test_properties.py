@@ -22,6 +22,9 @@ PROBLEMS = int(os.environ.get("DNNOPS_TEST_PROBLEMS", 3))
 
 def scattered(draw, place, values):
     """The same values on the device: with their axes in some order, and perhaps with gaps or off a boundary."""
+    if 0 in values.stride():  # a broadcast array stays one
+        distinct = values[tuple(slice(None if stride else 1) for stride in values.stride())]
+        return scattered(draw, place, distinct.clone(memory_format=torch.contiguous_format)).expand(values.shape)
     axes = list(range(values.ndim))
     order = draw.option([axes, axes, [*axes[:1], *axes[2:], *axes[1:2]], draw.options.sample(axes, len(axes))])
     is_dense = draw.option([True, True, False])
@@ -34,8 +37,8 @@ def scattered(draw, place, values):
 
 def reversed_view(axes, tensor):
     """PyTorch has no negative strides, so these are NumPy's or CuPy's arrays."""
-    axes = [axis for axis in axes if axis < tensor.ndim]
-    tensor.copy_(tensor.flip(axes))
+    axes = [axis for axis in axes if axis < tensor.ndim and 0 not in tensor.stride()]
+    tensor = tensor.copy_(tensor.flip(axes)) if axes else tensor
     array = pytest.importorskip("cupy").asarray(tensor) if tensor.is_cuda else tensor.numpy()
     return array[tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(tensor.ndim))]
 
@@ -105,7 +108,7 @@ def check_backward(draw, problem, arrays, put):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_problems(place, family, seed, tally):
-    for number in range(1 if place.name == "simulated" else PROBLEMS):
+    for number in range(max(PROBLEMS // 3, 1) if place.name == "simulated" else PROBLEMS):
         draw = Draw(family, seed, number)
         problem, draw.scatter = FAMILIES[family](draw), functools.partial(scattered, draw, place)
         print(f"problem {number}: {[(array.dtype, *array.shape) for array in problem.arrays]}")

@@ -94,7 +94,9 @@ class Pointer:
     def store(self, value: Number, where: Number = True) -> None:
         emitter().store(self, value if isinstance(value, Value) else typed(value, self.dtype.compute), where)
 
-    def gather(self, offsets: Value, where: Number = True, fill: float = 0) -> Value:
+    def gather(self, offsets: Number, where: Number = True, fill: float = 0) -> Value:
+        """A stride that is compiled in as 0 leaves one offset for all the lanes of `where`."""
+        (offsets,) = unify(offsets, lanes=where.lanes if isinstance(where, Value) else 1)
         return emitter().gather(self, offsets, where, fill)
 
     def scatter(self, offsets: Value, value: Value, where: Number = True) -> None:
