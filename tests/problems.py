@@ -48,7 +48,7 @@ class Draw:
             low, high = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
             return torch.randint(low, high + 1, shape, generator=self.generator).to(dtype)
         x = torch.randint(-8, 9, shape, generator=self.generator).to(dtype) / 4
-        if self.sizes.random() < 0.04:
+        if self.sizes.random() < 0.04 and shape:
             return x.narrow(self.sizes.randrange(x.ndim), 0, 1).expand(shape)
         for value in () if self.trains else self.sizes.sample(special, self.sizes.randint(0, len(special))):
             x.view(-1)[self.sizes.randrange(x.numel())] = value

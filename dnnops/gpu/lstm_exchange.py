@@ -105,8 +105,9 @@ class WithinCluster(WithinBlock):
             )
 
     def receive(self, turn: Number) -> None:
-        phase = (turn // 2 % 2).to(int32)
-        spin(lambda: ptx("mbarrier.try_wait.parity.shared::cta.b64", self._barrier(turn), phase, results=[boolean])[0])
+        synchronize()  # the next step overwrites the partial sums. This wait hides in the time that h takes to arrive
+        phase, wait = (turn // 2 % 2).to(int32), "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64"
+        spin(lambda: ptx(wait, self._barrier(turn), phase, results=[boolean])[0])
 
 
 def _in_peer(pointer: Pointer, peer: Value) -> Pointer:
