@@ -117,3 +117,23 @@ def test_running_out_of_memory_leaves_it_usable(library):
     with pytest.raises((MemoryError, torch.OutOfMemoryError)):
         dnnops.resize(xp.asarray(x), (200_000, 200_000))
     assert torch.equal(torch.as_tensor(dnnops.pool(xp.asarray(x), 2)), TF.max_pool2d(x, 2))
+
+
+def test_an_lstm_that_spans_the_grid_can_be_compiled_and_captured():
+    cell, x = dnnops.LSTMWeights.from_torch(torch.nn.LSTM(504, 504), trainable=False), torch.randn(75, 30, 504).cuda()
+    assert "grid" in dnnops.explain(dnnops.lstm, x, cell).main_kernel
+    expected, compiled = dnnops.lstm(x, cell)[0], dnnops.compile(lambda x: dnnops.lstm(x, cell)[0])
+    assert all(torch.equal(compiled(x), expected) for _ in range(4))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = dnnops.lstm(x, cell)[0]
+    graph.replay()
+    assert torch.equal(y, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("rows", [1, 64, 196, 12544])
+def test_long_sums_with_a_bias(rows, dtype):
+    for depth, columns in (512, 1000), (576, 96), (832, 32), (3072, 768):
+        shapes = (rows, depth), (columns, depth), (columns,)
+        arrays = [torch.randint(-2, 3, shape, device="cuda").to(dtype) for shape in shapes]  # every sum is exact
+        assert torch.equal(F.linear(*arrays).double(), TF.linear(*(array.double() for array in arrays)))

@@ -9,8 +9,9 @@ import torch.nn.functional as TF
 
 import dnnops
 import dnnops.functional as F
-from dnnops import Quantization
-from tests import oracles
+from dnnops import Quantization, calls
+from dnnops.inspection import capture
+from tests import oracles, simulator
 from tests.places import assert_matches
 from tests.test_operators import LAYOUTS, Case, check_reference, torchlike
 
@@ -239,3 +240,12 @@ def test_a_job_in_pieces_gives_the_same_result(place, monkeypatch):
     call = functools.partial(dnnops.conv, place.put(x), place.put(weight), stride=2, padding=2)
     assert len(dnnops.explain(call).verdicts) > 10
     assert np.array_equal(call().cpu(), TF.conv2d(x.double(), weight.double(), None, 2, 2))
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(64, 100), (64, 512), (8192, 768)])
+def test_cublas_never_gets_both_a_row_to_add_and_a_workspace(monkeypatch, rows, depth):
+    monkeypatch.setattr(calls, "backend_for", lambda device: simulator.BACKEND)
+    call = calls.Call(*capture(F.linear, torch.empty(rows, depth), torch.empty(1000, depth), torch.empty(1000)))
+    product = call.plan(("cuBLAS",)).steps[-1].schedule
+    assert product.addend
+    assert product.addend == product.out or not product.workspace

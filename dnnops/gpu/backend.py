@@ -159,7 +159,7 @@ class CudaBackend:
             )
 
         whole = runner(calls, bool(plan.owners))
-        if plan.null_slot is None and len(calls) < LONG_PLAN:
+        if (plan.null_slot is None and len(calls) < LONG_PLAN) or any(call.is_cooperative for call in calls):
             return whole
         part = replay.replayed_part(calls, {plan.null_slot, *range(plan.scratch_slot, plan.slots)})
         if sum(call.turns for call in calls[part]) < replay.LEAST_LAUNCHES:

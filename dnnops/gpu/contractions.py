@@ -82,7 +82,7 @@ def _plan_cublas(gpu: Gpu, job: ContractJob, plan: Plan) -> None:
         addend = None
         if isinstance(formula, Biased):  # adding it to the product before that is rounded keeps a half type's accuracy
             addend = operands[0].permute([0 if job.y.shape[3] == 1 else 3, 4, CHANNEL])
-            if not cublas.can_add(views[0], addend):
+            if not cublas.can_add(gpu, views[0], addend, job.sizes[3]):
                 maps.copy(plan, job.y, operands[0])
                 addend = views[0]
             formula, operands = formula.formula, operands[1:]

@@ -26,7 +26,7 @@ COMPUTE_TYPES = {dtypes.float32: 68, dtypes.float64: 70}  # CUBLAS_COMPUTE_32F, 
 TRANSPOSE_A, TRANSPOSE_B = 3, 4
 BATCH_COUNT, BATCH_STRIDE = 5, 6
 MOST_WORKSPACE, REDUCTION_SCHEMES, ALIGNMENT_OF_A = 1, 3, 5
-IN_COMPUTE_TYPE = 2  # the other schemes round partial sums to the result's type
+IN_COMPUTE_TYPE, ANY_SCHEME = 2, 7  # the others keep partial sums in the result's type
 FOUND_WORDS = 12  # an algorithm, and what it needs
 
 
@@ -55,11 +55,15 @@ def is_matrix(matrices: Tensor) -> bool:
     return bool(_pitch(matrices) or _pitch(_turned(matrices))) and matrices.strides[0] >= 0
 
 
-def can_add(out: Tensor, addend: Tensor) -> bool:
-    """Whether `addend` is `out`, or one row that lies as out's rows do."""
+def can_add(gpu: Gpu, out: Tensor, addend: Tensor, depth: int) -> bool:
+    """Whether `addend` is `out`, or one row that lies as out's rows do.
+
+    Given such a row and a workspace for splitting its sums, cuBLAS can pick an algorithm that it then refuses to run.
+    """
     row, across = (addend, 1) if _pitch(out) else (_turned(addend), 2)
     is_row = row.strides[2] == 1 and (not row.strides[1] or out.shape[across] == 1) and row.strides[0] >= 0
-    return addend == out or (is_row and addend.dtype is out.dtype)
+    needs_split = depth >= LEAST_SPLIT_DEPTH and out.size < gpu.grain.sums
+    return addend == out or (is_row and addend.dtype is out.dtype and not needs_split)
 
 
 def multiply(plan: Plan, gpu: Gpu, *tensors: Tensor, addend: Tensor | None = None) -> None:
@@ -75,8 +79,9 @@ def multiply(plan: Plan, gpu: Gpu, *tensors: Tensor, addend: Tensor | None = Non
     flops = 2 * out.shape[0] * max(out.shape[1], 32) * max(out.shape[2], 32) * left.shape[2]
     traffic = sum(tensor.unbroadcast().nbytes for tensor in (out, left, right))
     compute = flops / (FLOPS_PER_CYCLE[left.dtype.size] * gpu.processors * CYCLES_PER_US)
-    with plan.scope():  # short sums are never split, and allocating takes a good part of a small product's time
-        workspace = plan.scratch(dtypes.uint8, [WORKSPACE_BYTES]) if left.shape[2] >= LEAST_SPLIT_DEPTH else None
+    has_workspace = left.shape[2] >= LEAST_SPLIT_DEPTH and addend in (None, out)
+    with plan.scope():  # allocating one takes a good part of a small product's time
+        workspace = plan.scratch(dtypes.uint8, [WORKSPACE_BYTES]) if has_workspace else None
     adding = 1.5 * out.nbytes / gpu.bytes_per_us * bool(addend)  # its kernels wait for each tile of the addend
     cost = max(CALL_US, 4 + math.hypot(compute, traffic / gpu.bytes_per_us) + adding)
     plan.launch(multiply, schedule=Product(out, left, right, addend, workspace), cost=cost)
@@ -140,7 +145,10 @@ def native_call(handle: int, product: Product) -> NativeCall:
         _matrices(tensors[2], None if tensors[2] == out else 0),
         _matrices(out),
     ]
-    limits = {MOST_WORKSPACE: ctypes.c_uint64(room), REDUCTION_SCHEMES: ctypes.c_uint32(IN_COMPUTE_TYPE)}
+    limits = {
+        MOST_WORKSPACE: ctypes.c_uint64(room),
+        REDUCTION_SCHEMES: ctypes.c_uint32(ANY_SCHEME if out.dtype is compute else IN_COMPUTE_TYPE),
+    }
     search = _Descriptor(
         "MatmulPreference", attributes=limits | dict(enumerate(map(_alignment, tensors), ALIGNMENT_OF_A))
     )

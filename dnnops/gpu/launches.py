@@ -32,6 +32,7 @@ class NativeCall(NamedTuple):
     errors: int = 0  # added to a status of failure
     back: int = 0  # this call and so many before it are a loop of `turns`
     turns: int = 1
+    is_cooperative: bool = False
 
     @property
     def slots(self) -> set[int]:
@@ -51,13 +52,16 @@ def kernel_launch(launch_kernel: int, function: int, launch: Launch, signature: 
     parameters = [(TURN, 0), *map(word_of, signature.values)]
     config, extra, size, attribute, buffer = ((OWN, 8 * first) for first in (4, 11, 16, 17, 26))
     kind = CLUSTER_DIMENSION if launch.cluster else COOPERATIVE * launch.cooperative
-    words = [config, *fixed(function, 0), extra]
+    # A cooperative launch cannot be captured with its parameters in one buffer, so it gets a pointer to each.
+    pointers = [(OWN, buffer[1] + 8 * place) for place in range(len(parameters) * launch.cooperative)]
+    passing = [(OWN, buffer[1] + 8 * len(parameters)), *fixed(0)] if pointers else [*fixed(0), extra]
+    words = [config, *fixed(function), *passing]
     # Each pair of 32-bit fields is one word: the grid's sizes, the block's, and the shared memory.
     words += [*fixed(launch.blocks | 1 << 32, 1 | BLOCK << 32, 1 | 1 << 32, launch.shared_bytes), (STREAM, 0)]
     words += [attribute, *fixed(bool(kind))]
     words += [*fixed(BUFFER), buffer, *fixed(BUFFER_SIZE), size, *fixed(END, 8 * len(parameters))]
     words += fixed(kind, *((launch.cluster | 1 << 32, 1) if launch.cluster else (1, 0)), *[0] * 6)
-    return NativeCall(launch_kernel, words + parameters)
+    return NativeCall(launch_kernel, words + parameters + pointers, is_cooperative=launch.cooperative)
 
 
 @functools.cache
