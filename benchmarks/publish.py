@@ -58,6 +58,32 @@ def cases(title, run):
     return f"## {title}\n\n" + table(["case", "suite", "dnnops", "peer", "floor", "fastest peer", "ratio"], rows)
 
 
+def is_sweep(run):
+    return len({row.get("way") for row in run["rows"]}) > 1
+
+
+def sweep_summary(title, run):
+    """Each cell is the geometric mean, the worst case, and how many are under 0.8x."""
+    groups = defaultdict(lambda: defaultdict(list))
+    for row in run["rows"]:
+        groups[row["way"]][row["suite"]].append(row["ratio"])
+
+    def cell(ratios):
+        slower = sum(ratio < 0.8 for ratio in ratios)
+        return f"{geometric_mean(ratios):.2f}x, {min(ratios):.2f}x, {slower} of {len(ratios)}"
+
+    rows = [[way, cell(suites["tiny"]), cell(suites["large"])] for way, suites in sorted(groups.items())]
+    return f"### {title}\n\n" + table(["library/interface", "tiny: mean, worst, under 0.8x", "large"], rows)
+
+
+def sweep_cases(title, run):
+    """Ratios alone, with a column for each way."""
+    ways, ratios = sorted({row["way"] for row in run["rows"]}), defaultdict(dict)
+    for row in run["rows"]:
+        ratios[row["case"]][row["way"]] = f"{row['ratio']:.2f}x"
+    return f"## {title}\n\n" + table(["case", *ways], [[case, *map(own.get, ways)] for case, own in ratios.items()])
+
+
 def chart(runs):
     columns = -(-len(runs) // 2)
     figure, panels = plt.subplots(2, columns, figsize=(3.6 * columns, 7), sharex=True, layout="constrained")
@@ -91,11 +117,14 @@ def main():
         for title, path in (run.split("=") for run in parser.parse_args().runs)
     }
     intro = "# Benchmark results\n\nEvery case behind [performance.md](performance.md), in microseconds.\n"
-    (DOCS / "benchmark-results.md").write_text("\n".join([intro, *(cases(*run) for run in runs.items())]))
+    (DOCS / "benchmark-results.md").write_text(
+        "\n".join([intro, *((sweep_cases if is_sweep(run) else cases)(title, run) for title, run in runs.items())])
+    )
     page = DOCS / "performance.md"
     before, after = page.read_text().split(START)[0], page.read_text().split(END)[1]
-    page.write_text(before + START + "\n".join(summary(*run) for run in runs.items()) + END + after)
-    chart(runs)
+    summaries = ((sweep_summary if is_sweep(run) else summary)(title, run) for title, run in runs.items())
+    page.write_text(before + START + "\n".join(summaries) + END + after)
+    chart({title: run for title, run in runs.items() if not is_sweep(run)})
 
 
 if __name__ == "__main__":
