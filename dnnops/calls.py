@@ -39,13 +39,12 @@ class Call:
     """A checked call. Only the description of its arrays is kept, never the arrays."""
 
     def __init__(self, operator: Operator, arrays: Arrays, options: tuple[Any, ...]) -> None:
-        names = [*map(operator.array_name, range(len(arrays) - 1)), "out"]
-        self.arguments = {
-            slot: Argument.of(array, names[slot], slot) for slot, array in enumerate(arrays) if is_array(array)
-        }
-        self.library, self.device = self.arguments[0].library, common_device(list(self.arguments.values()))
         self.operator, self.options, self.out_slot = operator, options, len(arrays) - 1
-        self.problem = operator.check(*described(operator, arrays[:-1]), *options)
+        self.arguments, inputs = described(operator, arrays[:-1])
+        if is_array(arrays[-1]):
+            self.arguments[self.out_slot] = Argument.of(arrays[-1], "out", self.out_slot)
+        self.library, self.device = self.arguments[0].library, common_device(list(self.arguments.values()))
+        self.problem = operator.check(*inputs, *options)
         self.outputs = [replace(y, dtype=self.library.result_type(y.dtype)) for y in self.problem.outputs]
         if any(output.nbytes > LARGEST_RESULT for output in self.outputs):
             raise ValueError(f"the result would be {self.outputs[0]}, which no machine can hold")

@@ -41,8 +41,8 @@ def tuned_choice(call: Call, arrays: Arrays) -> Choice:
 def time_candidates(call: Call, arrays: Arrays) -> dict[Choice, float]:
     """The seconds a call takes with each candidate. The planner's own choice is the empty tuple."""
     own, stream = call.plan(), call.library.stream(call.device)
-    choices = [choice for choice in own.alternatives() if call.plan(choice).cost <= HOPELESS * own.cost]
-    runners = {choice: running.runner(call, call.plan(choice)) for choice in choices}
+    plans = {choice: call.plan(choice) if choice else own for choice in own.alternatives()}
+    runners = {choice: running.runner(call, plan) for choice, plan in plans.items() if plan.cost <= HOPELESS * own.cost}
 
     def seconds_per_call(choice: Choice, count: int) -> float:
         start = time.perf_counter()
@@ -52,7 +52,7 @@ def time_candidates(call: Call, arrays: Arrays) -> dict[Choice, float]:
         own.backend.synchronize(stream())
         return (time.perf_counter() - start) / count
 
-    best = {choice: min(seconds_per_call(choice, 1) for _ in range(2)) for choice in choices}
+    best = {choice: min(seconds_per_call(choice, 1) for _ in range(2)) for choice in runners}
     for _ in range(ROUNDS):  # in turns, so that a drifting clock favours none
         for choice, seconds in best.items():
             best[choice] = min(seconds, seconds_per_call(choice, 1 + int(ROUND_SECONDS / seconds)))

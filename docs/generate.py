@@ -24,6 +24,7 @@ from dnnops.gpu.schedule import Gpu  # noqa: E402
 from dnnops.gradients.reverse import reverse_of  # noqa: E402
 from dnnops.inspection import capture  # noqa: E402
 from dnnops.planner import dtypes  # noqa: E402
+from dnnops.planner.layout import Layout  # noqa: E402
 from dnnops.planner.problem import make_plan  # noqa: E402
 
 NOTICE = "<!-- Written by `python docs/generate.py`. Do not edit. -->"
@@ -164,8 +165,8 @@ SHAPES = {"lstm": (2, 8, 4), "lstm_step": (2, 4)}
 def sample(shape, dtype, layout="plain"):
     dtype = getattr(torch, dtype.name)
     if layout == "Blocked":
-        storage = (shape[0], -(-shape[1] // 8), *shape[2:], 8)
-        return dnnops.Blocked(torch.zeros(storage, dtype=dtype), "aBcd"[: len(shape)] + "8b", shape)
+        tag = "aBcd"[: len(shape)] + "8b"
+        return dnnops.Blocked(torch.zeros(Layout.parse(tag).storage_shape(shape), dtype=dtype), tag, shape)
     x = torch.zeros(shape, dtype=dtype)
     return x.movedim(1, -1).contiguous().movedim(-1, 1) if layout == "strided" else x
 

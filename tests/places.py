@@ -50,6 +50,19 @@ def assert_matches(actual, expected, scale=1, message=""):
         )
 
 
+def assert_gradient_matches(actual, expected, scale, message=""):
+    """A gradient is a sum of many terms, so its error is measured against its own typical size."""
+    size = 2 ** max(expected.nan_to_num().square().mean().sqrt().log2().ceil().item(), 0)
+    assert_matches(actual / size, expected / size, scale, message)
+
+
+def every_plan(op, *args, **kwargs):
+    """The checked call, its arrays, and a plan for each candidate."""
+    operator, arrays, options = capture(op, *args, **kwargs)
+    call = calls.Call(operator, arrays, options)
+    return call, arrays, list(map(call.plan, call.plan().alternatives()))
+
+
 class Place:
     def __init__(self, name):
         self.name, self.device = name, "cuda" if name == "cuda" else "cpu"
@@ -75,14 +88,10 @@ class Place:
 
     def check(self, expected, op, *args, scale=1, **kwargs):
         """Compare the call with `expected`, forcing each candidate in turn."""
-        operator, arrays, options = capture(op, *args, **kwargs)
-        call = calls.Call(operator, arrays, options)
-        for choice in call.plan().alternatives():
-            message = str(call.plan(choice))
+        call, arrays, plans = every_plan(op, *args, **kwargs)
+        for plan in plans:
             for put in self.placements():
-                assert_matches(
-                    running.runner(call, call.plan(choice))(tuple(map(put, arrays))), expected, scale, message
-                )
+                assert_matches(running.runner(call, plan)(tuple(map(put, arrays))), expected, scale, plan)
 
 
 def poisoned(allocator):

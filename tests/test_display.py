@@ -17,7 +17,7 @@ import torch
 import dnnops
 from dnnops import profiling
 from dnnops.kernels import cache, progress
-from dnnops.planner.plan import Stage, Verdict
+from dnnops.planner.verdicts import Stage, Verdict
 
 ROOT = Path(__file__).resolve().parent.parent
 MARKUP = '<script>alert("&amp;")</script>'

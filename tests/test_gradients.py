@@ -10,7 +10,7 @@ import dnnops
 import dnnops.functional as F
 from dnnops.kernels.formulas import ACTIVATIONS, BINARY_PARTIALS
 from tests import oracles
-from tests.places import assert_matches
+from tests.places import assert_gradient_matches, assert_matches
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 IMAGE, SIGNAL, VOLUME = (2, 12, 9, 10), (2, 6, 37), (2, 4, 4, 5, 6)
@@ -145,14 +145,12 @@ def gradients(function, arrays, dtype):
 
 
 def check(place, ours, theirs, arrays, scale=2):
-    """Each gradient is a sum of many terms, so its error is measured against its own typical size."""
     expected = gradients(theirs, [array.double() for array in arrays], arrays[0].dtype)
     for put in place.placements():
         found = gradients(ours, [put(place.put(array)) for array in arrays], arrays[0].dtype)
         for got, wanted, array in zip(found, expected, arrays, strict=True):
-            size = 2 ** max(wanted.nan_to_num().square().mean().sqrt().log2().ceil().item(), 0)
             assert got.dtype == array.dtype
-            assert_matches(got / size, wanted / size, scale)
+            assert_gradient_matches(got, wanted, scale)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import dnnops
-from dnnops import calls, running
+from dnnops import running
 from dnnops.gradients.reverse import reverse_of
 from dnnops.inspection import capture
-from tests.places import assert_matches, flatten
+from tests.places import assert_gradient_matches, assert_matches, every_plan, flatten
 from tests.problems import FAMILIES, Draw
 
 SEEDS = range(*map(int, os.environ.get("DNNOPS_TEST_SEEDS", "2").split(":")))
@@ -52,9 +52,7 @@ def as_tensors(result):
 
 def under_each_plan(check, op, *args, **kwargs):
     """Call check(result, plan) for each candidate, and count them."""
-    operator, arrays, options = capture(op, *args, **kwargs)
-    call = calls.Call(operator, arrays, options)
-    plans = list(map(call.plan, call.plan().alternatives()))
+    call, arrays, plans = every_plan(op, *args, **kwargs)
     for plan in plans:
         check(as_tensors(running.runner(call, plan)(arrays)), plan)
     return len(plans)
@@ -88,8 +86,6 @@ def check_backward(draw, problem, arrays, put):
     if not y.requires_grad:  # every window lay in the padding
         return 0
     expected = torch.autograd.grad(y, [array for array in wide if array.requires_grad], dy.double())
-    # Each gradient is a sum of many terms, so its error is measured against its own typical size.
-    sizes = [2 ** max(part.square().mean().sqrt().log2().ceil().item(), 0) for part in expected]
     operator, (*inputs, _), options = capture(problem.ours, *arrays)
     reverse, wanted = (
         reverse_of(operator, options, inputs),
@@ -99,8 +95,8 @@ def check_backward(draw, problem, arrays, put):
     cotangents = [put(draw.scatter(dy)), *[None] * (len(outputs) - 1)]
 
     def check(found, plan):
-        for got, right, size in zip(found, expected, sizes, strict=True):
-            assert_matches(got / size, right / size, 2 * problem.scale, plan)
+        for got, right in zip(found, expected, strict=True):
+            assert_gradient_matches(got, right, 2 * problem.scale, plan)
 
     return under_each_plan(check, reverse.gradients, saved, cotangents, wanted)
 

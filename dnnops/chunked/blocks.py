@@ -42,7 +42,7 @@ def _run(operator: Operator, options: tuple[Any, ...], arrays: tuple[Any, ...]) 
     *inputs, out = clean_arrays(operator, arrays)
     if out is not None:
         raise TypeError("Dask arrays cannot be written in place: use the returned array, and `dask.array.store`")
-    tensors = described(operator, inputs)
+    _, tensors = described(operator, inputs)
     problem = operator.check(*tensors, *options)
     if any(isinstance(tensor, Tensor) and tensor.blocks for tensor in (*tensors, *problem.outputs)):
         raise TypeError("a Dask array cannot be Blocked")
@@ -104,7 +104,7 @@ def _serial(operator: Operator, shape: tuple[int, ...] | None, windows: tuple[An
 
 def _chunked(array: Any, labels: Labels) -> da.Array:
     """With its whole axes in one chunk each, and the others made smaller if that makes the blocks too large."""
-    array = da.asarray(array, name=False) if not isinstance(array, da.Array) else array
+    array = da.asarray(array, name=False)
     whole = {axis: -1 for axis, label in enumerate(labels) if label is None and array.numblocks[axis] > 1}
     room = max(math.prod(array.chunksize), 1) / max(
         math.prod(array.shape[axis] if axis in whole else size for axis, size in enumerate(array.chunksize)), 1
@@ -153,7 +153,7 @@ def _in_blocks(work: _Work, problem: Problem, cuts: Cuts, inputs: list[Any]) -> 
 
     snapshots = {slot: array for slot, array in enumerate(inputs) if array is not None and slot not in arrays}
     token = tokenize(pickle.dumps((work, snapshots)), *(array.name for array in arrays.values()))
-    name = f"{str(problem).split(' of ')[0].split(' over ')[0].replace(' ', '_')}-{token}"
+    name = f"{problem.label.replace(' ', '_')}-{token}"
     names = [name] if len(problem.outputs) == 1 else [f"result{place}-{token}" for place in range(len(problem.outputs))]
     layer: dict[Any, Any] = {}
     for position in itertools.product(*(range(len(sizes)) for sizes in chunks.values())):

@@ -51,14 +51,11 @@ def plan_lines(machine: Machine, job: MapJob, plan: Plan) -> None:
     joins = columns <= MOST_LINES and output.strides[-2] == columns
     if not joins and not (rows <= MOST_LINES and source.strides[-1] == rows):
         raise Decline(f"it needs at most {MOST_LINES} lines, which lie cell by cell on one side")
-    lanes, (length, lines) = (
-        min(map(machine.target.lanes, (output.dtype, source.dtype))),
-        (rows, columns)[:: 1 if joins else -1],
-    )
     if not joins:
         output, source = (
             tensor.permute([*range(len(outer)), len(outer) + 1, len(outer)]) for tensor in (output, source)
         )
+    lanes, (length, lines) = min(map(machine.target.lanes, (output.dtype, source.dtype))), output.shape[-2:]
     cycles = math.prod(outer) * (10 + ceil_div(length, lanes) * lines * (2 + lines / 2))
     arguments = job.formula, Strided.of(output), Strided.of(source), length, Fixed(lines), joins, Fixed(lanes)
     launch_nest(

@@ -28,7 +28,8 @@ _NONES = itertools.repeat(None)
 
 
 def reverse_of(operator: Operator, options: tuple[Any, ...], inputs: Sequence[Any]) -> Reverse:
-    return _reverse(operator, options, described(operator, inputs))
+    _, tensors = described(operator, inputs)
+    return _reverse(operator, options, tensors)
 
 
 class Reverse:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -27,7 +26,7 @@ class Group(NamedTuple):
 
     @property
     def label(self) -> str:
-        return " + ".join(re.split(r" of | over | \w+\[", str(node.problem))[0] for node in self.nodes)
+        return " + ".join(node.problem.label for node in self.nodes)
 
     @property
     def outputs(self) -> tuple[Var, ...]:

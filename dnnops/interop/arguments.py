@@ -56,10 +56,15 @@ class Argument(NamedTuple):
         return cls(name, library, device, replace(tensor, slot=slot))
 
 
-def described(operator: Operator, inputs: Sequence[Any]) -> tuple[Any, ...]:
-    """What an operator's check is told of each input: an array's `Tensor`, a snapshot's slot and spec, or None."""
-    return tuple(
-        Argument.of(array, operator.array_name(slot), slot).tensor if is_array(array) else array and (slot, array.spec)
+def described(operator: Operator, inputs: Sequence[Any]) -> tuple[dict[int, Argument], tuple[Any, ...]]:
+    """The arrays by slot, and what the check is told of each input: a `Tensor`, a snapshot's slot and spec, or None."""
+    arguments = {
+        slot: Argument.of(array, operator.array_name(slot), slot)
+        for slot, array in enumerate(inputs)
+        if is_array(array)
+    }
+    return arguments, tuple(
+        arguments[slot].tensor if slot in arguments else array and (slot, array.spec)
         for slot, array in enumerate(inputs)
     )
 

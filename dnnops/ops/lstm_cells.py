@@ -9,6 +9,7 @@ import numpy as np
 
 from dnnops.dispatch import frozen
 from dnnops.interop import library_of
+from dnnops.interop.arguments import is_tracked
 from dnnops.kernels.recurrence import BIAS, FORGET, GAIN, GATES, INPUT, OUTPUT, PEEPHOLE, CellWeights
 from dnnops.ops import checks
 from dnnops.planner.weights import Snapshot
@@ -57,7 +58,7 @@ class Reader(NamedTuple):
             return np.stack(rows)
         if self.is_live and hasattr(array, "shape") and scale is None and "int8" not in str(array.dtype):
             return np.zeros(array.shape, np.float32)
-        if self.forbids and library_of(array).tracks(array):
+        if self.forbids and is_tracked(array):
             raise ValueError(
                 f"{name} requires gradients, which only plain arrays and `from_torch` pass on, on x's device"
             )

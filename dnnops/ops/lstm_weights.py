@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dnnops.interop import library_of
+from dnnops.interop.arguments import is_tracked
 from dnnops.interop.library import HOST, TRACED
 from dnnops.ops import checks, lstm_import
 from dnnops.ops.lstm_cells import LiveCell, Reader, Stack, make_cell
@@ -120,7 +121,7 @@ def _imported(importer: Callable[..., Stack], args: Any, kwargs: Any, read: Read
 
 def _is_beside(array: Any, x: Any) -> bool:
     places = {library_of(part).device(part) for part in (array, x)}
-    if library_of(x).tracks(x) or library_of(array).tracks(array):
+    if is_tracked(x) or is_tracked(array):
         return len(places - {TRACED}) <= 1
     return (
         len(places) == 1

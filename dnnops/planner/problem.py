@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +24,11 @@ class Problem(ABC):
     @abstractmethod
     def outputs(self) -> tuple[Tensor, ...]:
         """The shape rule: each result's type, shape and memory order."""
+
+    @property
+    def label(self) -> str:
+        """Its description, up to the first array."""
+        return re.split(r" of | over | \w+\[", str(self))[0]
 
     @property
     def input_bytes(self) -> int:
