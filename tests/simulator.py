@@ -213,6 +213,9 @@ class Grid:
             mask = mask & ~np.asarray(ignored)
             self.shared[self.cells(True, target, size, mask)[1]] = HOST[self.cells(False, source, size, mask)[1]]
 
+    def prefetch(self, modifiers, mask, addresses):
+        self.cells(False, addresses, 1, mask)
+
     def dp4a(self, modifiers, mask, left, right, addend):
         left, right = (
             np.ascontiguousarray(side).view(kind).reshape(-1, 4) for side, kind in ((left, "u1"), (right, "i1"))

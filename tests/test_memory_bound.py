@@ -114,6 +114,14 @@ def test_long_and_short_rows(place, shape, axis):
     place.check(expected, dnnops.layer_norm, place.put(x), axis=axis, return_stats=True)
 
 
+@pytest.mark.parametrize("length", [4, 36, 100, 127, 129, 380, 511, 1024])
+def test_rows_of_each_size_class(place, length, monkeypatch):
+    """A GPU thread holds its cells in a group for each bit of their count, and fetches a later block's rows."""
+    monkeypatch.setattr("dnnops.gpu.reductions.AHEAD_BYTES", 4096)
+    x = random(20_000 // length, length)
+    place.check(x.double().softmax(1), dnnops.softmax, place.put(x), 1)
+
+
 def test_a_sum_of_millions_stays_accurate():
     x = torch.full((30_000_001,), 0.1)
     assert_matches(dnnops.reduce(x, "sum"), x.double().sum(), scale=0.5)

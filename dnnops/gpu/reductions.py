@@ -1,173 +1,114 @@
-"""CUDA kernels for reductions, softmax and the norms. A row's later sweeps find it in the caches."""
+"""The GPU's ways to reduce: where a row waits between its sweeps, and how many threads share it."""
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from dnnops.gpu.rows import BATCH, Ahead, Walk, exchange_bytes, reduce_rows
 from dnnops.gpu.schedule import HELD_CELLS, Gpu, Launch, Nest, estimate, has_aligned_rows
-from dnnops.gpu.threads import BLOCK, WARP, Crowd, Divisor
+from dnnops.gpu.threads import BLOCK, WARP, Divisor
 from dnnops.kernels.geometry import ONE
-from dnnops.kernels.language import Number, Pointer, Value, Variables, loop, when
-from dnnops.kernels.reduction import Cell, Operand, ReduceJob, Row
-from dnnops.kernels.statistics import Fold
-from dnnops.planner.layout import ceil_div
+from dnnops.kernels.reduction import ReduceJob
+from dnnops.planner.layout import Layout, ceil_div
 from dnnops.planner.plan import Candidates, Fixed, Plan
 from dnnops.planner.tensor import ALIGNMENT
 
-BATCH = 4  # loads that a thread keeps in flight, on a row that is too long to hold
-FEW_CELLS = 8
-FOLDS_TOGETHER = 2  # that threads exchange at once
-HELD_GROUPS = 8  # of a thread's cells; those past the end of the row are skipped
-RESIDENT_THREADS = 1536  # on a multiprocessor
-NEAR_BYTES, FAR_BYTES = 160 << 10, 240 << 10  # a multiprocessor's share of the first and the second cache
+RESIDENT_THREADS = 1024  # on a multiprocessor
+CACHED_BYTES = 270 << 10  # of rows in flight on a multiprocessor, from which a later sweep finds none of them cached
+AHEAD_BYTES = 3 << 20
+LINE_BYTES, SECTOR_BYTES = 128, 32
 
 
-class Walk(NamedTuple):
-    members: Number  # threads for each row
-    size: Number  # of a row, in vectors
-    vectors: Any  # in a segment, as a divisor; None if there is one segment
-    is_flat: bool  # the input and the output run on from each segment into the next
-    count: Number  # cells in a row
-    threads: Number  # only so that a huge grid gets 64-bit indices
+class Way(NamedTuple):
     lanes: int
-    held: int  # vectors that each thread loads once and keeps; 0 if it reads them again on every sweep
+    held: int = 0  # vectors that each thread keeps in registers
+    is_staged: bool = False
 
 
 def candidates(gpu: Gpu, job: ReduceJob) -> Candidates:
     name, size = "reduce rows" if job.along else "reduce columns", job.inputs[0].dtype.size
     lanes = 1 if job.combines else min(ALIGNMENT // size, 8 if job.along else 4)
-    holds = not job.combines and job.statistic.shape.sweeps > 1
+    holds = not job.combines and job.statistic.shape.sweeps + bool(job.output) > 1
     if lanes == 8 and [has_aligned_rows(job.tensors, n, job.inputs[0].shape[-1]) for n in (4, 8)] == [True, False]:
         lanes = 4  # as for 14 by 14 planes of a half type
+    ways, cells = {}, HELD_CELLS // (1 + _holds_two(job))
     if holds:
-        yield f"{name} held in registers, in vectors", functools.partial(_plan, gpu, job, lanes, HELD_CELLS // lanes)
-        yield f"{name} held in registers", functools.partial(_plan, gpu, job, 1, HELD_CELLS)
+        ways[f"{name} held in registers, in vectors"] = Way(lanes, cells // lanes)
+        ways[f"{name} held in registers"] = Way(1, HELD_CELLS // 2 if job.along else cells)
     if holds and job.along and job.output:
-        yield f"{name} held in a few registers", functools.partial(_plan, gpu, job, 1, FEW_CELLS)
-    if lanes > 1 and (job.finishes or not holds):
-        yield f"{name} in vectors", functools.partial(_plan, gpu, job, lanes, 0)
-    yield name, functools.partial(_plan, gpu, job, 1, 0)
+        ways[f"{name} held in a few registers"] = Way(1, HELD_CELLS // 4)
+    if job.along and job.output and len(job.inputs) == 1:  # a row that is too long for these is measured in parts
+        ways[f"{name} held in shared memory, in vectors"] = Way(lanes, is_staged=True)
+        ways[f"{name} held in shared memory"] = Way(1, is_staged=True)
+    else:
+        if lanes > 1 and (job.finishes or not holds):
+            ways[f"{name} in vectors"] = Way(lanes)
+        ways[name] = Way(1)
+    return [(title, functools.partial(_plan, gpu, job, way)) for title, way in ways.items()]
 
 
-def _plan(gpu: Gpu, job: ReduceJob, lanes: int, held: int, plan: Plan) -> None:
-    (*outer, segments, length), shape, size = job.inputs[0].shape, job.statistic.shape, job.inputs[0].dtype.size
+def _holds_two(job: ReduceJob) -> bool:
+    """As a gradient does, for x and dy."""
+    return job.operands[:1] == job.inputs[1:2] != () and job.operands[0].unbroadcast().size == job.output.size
+
+
+def _plan(gpu: Gpu, job: ReduceJob, way: Way, plan: Plan) -> None:
+    x, (lanes, held, is_staged) = job.inputs[0], way
+    *outer, segments, length = x.shape
     plan.require_size(has_aligned_rows(job.tensors, lanes, length), f"the data is not in aligned runs of {lanes}")
-    vectors, passes = ceil_div(length, lanes), shape.sweeps + bool(job.output)
-    counts, cells = (*outer, ONE if job.along else vectors), segments * (vectors if job.along else 1)
-    plan.require_size(not held or cells <= BLOCK * held, "a row does not fit a block's registers")
-    rows, batch = math.prod(counts), held or BATCH
-
-    def cost(members: int) -> float:
-        batches, beside = ceil_div(cells, members * batch), members if job.along else min(BLOCK // members, vectors)
-        meeting = 3 * members.bit_length() + 30 * (members > WARP or not job.along)
-        each = (
-            8 * (1 + bool(job.output) if held else passes)
-            + (12 if held > FEW_CELLS and segments > 1 else 5) * len(job.operands)
-            + lanes * (shape.effort + 2 * passes)
-        )
-        used = max(ceil_div(cells, members), held // 2 + 1) + held / HELD_GROUPS if held else batches * batch
-        instructions = (
-            40 + shape.states * (15 + meeting * (1 if job.along else lanes)) + min(used, batches * batch) * each
-        )
-        in_flight = (
-            0 if held else min(rows * members / gpu.processors, RESIDENT_THREADS) * cells / members * lanes * size
-        )
-        again = (passes - 1) * (1 if in_flight > FAR_BYTES else 0.4 if in_flight > NEAR_BYTES else 0.15 * (not held))
-        run = min(beside, vectors) * lanes * size  # bytes that a warp reads side by side
-        poorly = 1 + 0.4 / (lanes * size) + 10 / max(run, 32) + max(16 / run - 1, 0) * min(length * size / 64, 1)
-        traffic, rounds = (
-            (job.traffic + again * job.inputs[0].nbytes) * poorly,
-            batches * (1 if held else 0.3 + 0.7 * passes),
-        )
-        return estimate(gpu, rows * members, instructions, traffic, rounds)
-
-    members = min(
-        (n for n in (1 << n for n in range(BLOCK.bit_length())) if not held or n * held >= cells or n == BLOCK),
-        key=cost,
+    vectors = ceil_div(length, lanes)
+    nest, size = Nest.of([*outer, ONE if job.along else vectors]), segments * (vectors if job.along else 1)
+    plan.require_size(not held or size <= BLOCK * held, "a row does not fit a block's registers")
+    is_flat = job.along and all(tensor.strides[-2] == length for tensor in (*job.inputs, job.output) if tensor)
+    is_one_run = (is_flat or segments == 1) and x.strides[-1] == 1 and x.is_aligned(ALIGNMENT)
+    plan.require_size(not is_staged or lanes > 1 or is_one_run, "a row is not one run of an aligned array")
+    shared_bytes = exchange_bytes(job, lanes) + is_staged * (size * lanes * x.dtype.size + ALIGNMENT)
+    plan.require_size(shared_bytes <= gpu.shared_bytes, "a row does not fit shared memory")
+    fewest = BLOCK if is_staged else min(ceil_div(size, held), BLOCK) if held else 1
+    cost, members = min(
+        (_cost(gpu, job, way, nest.total, size, 1 << n), 1 << n) for n in range(BLOCK.bit_length()) if 1 << n >= fewest
     )
-    is_flat = all(tensor.strides[-2] == length for tensor in (*job.inputs, job.output) if tensor)
-    divisor, count = (
-        Divisor.of(vectors) if job.along and job.inputs[0].strides[-2] else None,
-        segments * (length if job.along else 1),
+    blocks, ahead = ceil_div(nest.total * members, BLOCK), None
+    if (
+        job.along and job.output and lanes > 1 and (held or is_staged)
+    ):  # no loads are in flight while their threads compute
+        cells = BLOCK // members * segments * length
+        far = ceil_div(AHEAD_BYTES, max(cells, 1) * x.dtype.size)
+        ahead = Ahead(far * cells, max(blocks - far - 1, 0) * x.has_layout(Layout.plain(x.rank)))
+    walk = Walk(
+        members,
+        size,
+        vectors=Divisor.of(vectors) if job.along and x.strides[-2] else None,
+        is_flat=is_flat,
+        count=segments * (length if job.along else 1),
+        threads=nest.total * members,
+        lanes=Fixed(lanes),
+        steady=(False, *(not (t.strides[-2] or (job.along and t.strides[-1])) for t in job.inputs[1:] + job.operands)),
+        held=Fixed(held),
+        is_staged=is_staged,
+        holds_two=bool(held) and _holds_two(job),
+        ahead=ahead,
     )
-    walk = Walk(members, cells, divisor, is_flat and job.along, count, rows * members, Fixed(lanes), Fixed(held))
-    schedule = Launch(
-        ceil_div(rows * members, BLOCK), FOLDS_TOGETHER * BLOCK * (1 if job.along else lanes) * job.dtype.size
-    )
-    plan.launch(reduce_rows, Nest.of(counts), job.for_kernel(), walk, schedule=schedule, cost=cost(members))
+    plan.launch(reduce_rows, nest, job.for_kernel(), walk, schedule=Launch(blocks, shared_bytes), cost=cost)
 
 
-def reduce_rows(_: Number, nest: Nest, job: ReduceJob, walk: Walk) -> None:
-    (_Held if walk.held else _Streamed)(
-        job, walk, Crowd(nest.total, nest.divisors, walk.members, adjacent=job.along)
-    ).run()
+def _cost(gpu: Gpu, job: ReduceJob, way: Way, rows: int, size: int, members: int) -> float:
+    x, shape, (lanes, held, is_staged) = job.inputs[0], job.statistic.shape, way
+    passes, vector_bytes, (segments, length) = shape.sweeps + bool(job.output), lanes * x.dtype.size, x.shape[-2:]
+    batches = ceil_div(size, members * (held or BATCH))
 
+    meeting = 3 * members.bit_length() + 10 * (members > WARP or not job.along)
+    accesses = 4 * (1 + bool(job.output) if held else passes) + (12 if segments > 1 else 5) * len(job.operands)
+    each = accesses + lanes * (1.3 * shape.effort + 4 * passes)
+    cells = ceil_div(size, members) * each + 1.4 * held if held else batches * BATCH * each
+    instructions = 30 + shape.states * (15 + meeting * (1 if job.along else lanes)) + cells
 
-class _Streamed(Row):
-    def __init__(self, job: ReduceJob, walk: Walk, crowd: Crowd) -> None:
-        super().__init__(job, crowd.indices[:-1], walk.count)
-        self.walk, self.crowd, self.widths = walk, crowd, (1 if job.along else walk.lanes,)
-
-    def _cell(self, place: Number) -> Cell:
-        walk, mask = self.walk, (place < self.walk.size) & self.crowd.exists
-        if not self.job.along:
-            return Cell(place, self.crowd.indices[-1] * walk.lanes, walk.lanes, mask)
-        segment, vector = (place // walk.vectors, place % walk.vectors) if walk.vectors else (0, place)
-        return Cell(segment, vector * walk.lanes, walk.lanes, mask, place * walk.lanes)
-
-    def at(self, operand: Operand, cell: Cell) -> Pointer:
-        if self.walk.is_flat and any(operand is other for other in (*self.job.inputs, self.job.output)):
-            cell = cell._replace(segment=0, first=cell.flat)  # so that only the other operands need a division
-        return super().at(operand, cell)
-
-    def cells(self) -> Iterator[Cell]:
-        for first in loop(self.crowd.member, self.walk.size, self.crowd.members * BATCH):
-            yield from (self._cell(first + n * self.crowd.members) for n in range(BATCH))
-
-    def condense(self, fold: Fold, term: Value) -> Value:
-        """One lane after another, so that each product joins the sum in one instruction."""
-        return functools.reduce(fold.merge, [term[lane] for lane in range(term.lanes)]) if self.job.along else term
-
-    def can_keep(self) -> bool:
-        return False
-
-    def totals(self, folds: Sequence[Fold], *parts: Sequence[Value]) -> Sequence[Value]:
-        totals: list[Value] = []
-        for first in range(0, len(folds), FOLDS_TOGETHER):
-            some = folds[first : first + FOLDS_TOGETHER]
-            totals += self.crowd.combine(
-                lambda *states: tuple(fold.merge(*pair) for fold, *pair in zip(some, *states, strict=True)),
-                parts[0][first : first + FOLDS_TOGETHER],
-            )
-        return totals
-
-    def result_cell(self) -> Cell:
-        return Cell(0, self.crowd.indices[-1] * self.widths[0], self.widths[0], self.crowd.is_first)
-
-
-class _Held(_Streamed):
-    def __init__(self, job: ReduceJob, walk: Walk, crowd: Crowd) -> None:
-        super().__init__(job, walk, crowd)
-        self.held = [self._cell(crowd.member + n * crowd.members) for n in range(walk.held)]
-        self.values = {id(cell): Variables([Row.read(self, job.inputs[0], cell)]) for cell in self.held}
-
-    def cells(self) -> Iterator[Cell]:
-        together = ceil_div(self.walk.held, HELD_GROUPS)
-        for first in range(0, self.walk.held, together):
-            with when(2 * first <= self.walk.held or first * self.crowd.members < self.walk.size):
-                yield from self.held[first : first + together]
-
-    def read(self, operand: Operand, cell: Cell) -> Value:
-        return self.kept(cell) if operand is self.job.inputs[0] else super().read(operand, cell)
-
-    def can_keep(self) -> bool:
-        return True
-
-    def keep(self, cell: Cell, term: Value) -> None:
-        self.values[id(cell)].set([term])
-
-    def kept(self, cell: Cell) -> Value:
-        return self.values[id(cell)].get()[0]
+    in_flight = min(rows * members / gpu.processors, RESIDENT_THREADS) * size / members * vector_bytes
+    again = 0 if held or is_staged else (passes - 1) * min(0.15 + in_flight / CACHED_BYTES, 1)
+    run = min(members if job.along else BLOCK // members, ceil_div(length, lanes)) * vector_bytes or 1  # side by side
+    traffic = (job.traffic + again * x.nbytes) * (1 + 0.4 / vector_bytes + 45 / max(run, SECTOR_BYTES))
+    # The second cache takes one line at a time, however little of it a warp's access covers.
+    lines = x.nbytes / run * min(length * x.dtype.size / LINE_BYTES, 1) * (1 if job.output else 0.5)
+    rounds = 2 if is_staged else batches * (1 if held else 0.3 + passes)
+    return estimate(gpu, rows * members, instructions, max(traffic, lines * LINE_BYTES), rounds)

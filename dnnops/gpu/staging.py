@@ -12,12 +12,15 @@ def _is_asynchronous() -> bool:
     return thread_emitter().capability >= 80
 
 
-def fetch(target: Pointer, source: Pointer, lanes: int, where: Number = True) -> None:
-    """Begin to copy an aligned vector, or zeros unless `where`."""
+def fetch(target: Pointer, source: Pointer, lanes: int, where: Number = True, *, is_cached: bool = False) -> None:
+    """Begin to copy an aligned vector, or zeros unless `where`.
+
+    Passing the first cache by is faster only for whole lines that the block reads once.
+    """
     size = lanes * source.dtype.size
     if _is_asynchronous() and source.dtype is target.dtype:
         ignored = [] if where is True else [~typed(where, boolean)]
-        ptx(f"cp.async.{'cg' if size == ALIGNMENT else 'ca'}.shared.global", target, source, size, *ignored)
+        ptx(f"cp.async.{'ca' if is_cached or size < ALIGNMENT else 'cg'}.shared.global", target, source, size, *ignored)
     else:
         target.store(source.load(lanes, where))
 

@@ -145,10 +145,11 @@ class Crowd:
     """The `members` threads that share one iteration of a nest. They are `adjacent`, or else a block's rows apart."""
 
     def __init__(self, total: Number, divisors: Sequence[Any], members: Value, *, adjacent: bool) -> None:
-        thread, shift = thread_index(), ptx("popc.b32", (members - 1).to(uint32), results=[uint32], pure=True)[0]
-        crowds = typed(BLOCK, thread.dtype) >> shift.to(thread.dtype)
+        thread = thread_index()
+        self.shift = ptx("popc.b32", (members - 1).to(uint32), results=[uint32], pure=True)[0].to(thread.dtype)
+        crowds = typed(BLOCK, thread.dtype) >> self.shift
         if adjacent:
-            self.member, place = thread & members - 1, thread >> shift.to(thread.dtype)
+            self.member, place = thread & members - 1, thread >> self.shift
         else:
             self.member, place = thread * members // BLOCK, thread & crowds - 1
         flat = block_index() * crowds + place

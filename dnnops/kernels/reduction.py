@@ -48,7 +48,7 @@ class ReduceJob(NamedTuple):
 
     @property
     def traffic(self) -> int:
-        return sum(tensor.nbytes for tensor in (*self.inputs, self.output) if tensor)
+        return sum(tensor.unbroadcast().nbytes for tensor in (*self.inputs, self.output) if tensor)
 
     @property
     def rows(self) -> int:
@@ -96,7 +96,7 @@ class Row(ABC):
         return self.job.output.rows.pointer.dtype is self.job.dtype
 
     def keep(self, cell: Cell, term: Value) -> None:
-        self.at(self.job.output, cell).store(term, cell.mask)
+        self.write(cell, term)
 
     def kept(self, cell: Cell) -> Value:
         return self.read(self.job.output, cell)
@@ -107,6 +107,9 @@ class Row(ABC):
     def read(self, operand: Operand, cell: Cell) -> Value:
         mask = cell.mask if operand.dense or cell.mask is True or cell.mask.lanes == 1 else True
         return self.at(operand, cell).load(cell.lanes if operand.dense else 1, mask).to(self.job.dtype)
+
+    def write(self, cell: Cell, y: Value) -> None:
+        self.at(self.job.output, cell).store(y, cell.mask)
 
     def sweep(
         self, folds: Sequence[Fold], terms: Callable[..., Sequence[Number]], keep: bool = False
@@ -147,4 +150,4 @@ class Row(ABC):
                 x = self.kept(cell) if self.has_kept else self.read(job.inputs[0], cell)
                 operands = [self.read(operand, cell) for operand in job.operands]
                 y = formula(functions, x, *values[: statistic.shape.constants], *operands)
-                self.at(job.output, cell).store(typed(y, job.dtype, cell.lanes), cell.mask)
+                self.write(cell, typed(y, job.dtype, cell.lanes))
