@@ -131,9 +131,9 @@ def test_an_lstm_that_spans_the_grid_can_be_compiled_and_captured():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-@pytest.mark.parametrize("rows", [1, 64, 196, 12544])
+@pytest.mark.parametrize("rows", [1, 64, 196, 12544, 50_001])
 def test_long_sums_with_a_bias(rows, dtype):
-    for depth, columns in (512, 1000), (576, 96), (832, 32), (3072, 768):
+    for depth, columns in (512, 1000), (576, 96), (832, 32), (3072, 768), (72, 1133), (520, 10):
         shapes = (rows, depth), (columns, depth), (columns,)
         arrays = [torch.randint(-2, 3, shape, device="cuda").to(dtype) for shape in shapes]  # every sum is exact
         assert torch.equal(F.linear(*arrays).double(), TF.linear(*(array.double() for array in arrays)))

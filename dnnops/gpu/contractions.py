@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dnnops.gpu import cublas, implicit_gemm, winograd
@@ -18,6 +19,8 @@ from dnnops.planner.plan import Candidates, Decline, Fixed, Plan
 from dnnops.planner.tensor import Tensor
 
 SPLITS = (4, 8)
+BAND_ROWS, LEAST_BAND_BYTES = (256, 512, 1024), 64 << 10
+MOST_BANDED_BYTES = 8 << 20  # of weights, which every band reads again
 LEAST_SPLIT_TERMS = 64
 SPLIT_CELLS = 1 << 18  # more results than this fill the GPU anyway
 
@@ -34,7 +37,9 @@ class Gathered(NamedTuple):
 
 def candidates(gpu: Gpu, job: ContractJob) -> Candidates:
     yield from _own_kernels(gpu, job)
-    yield "cuBLAS", functools.partial(_plan_cublas, gpu, job)
+    yield "cuBLAS", functools.partial(_plan_cublas, gpu, job, _multiply_whole)
+    if job.x.dtype.size == 2:
+        yield "cuBLAS, in bands of rows", functools.partial(_plan_cublas, gpu, job, _multiply_in_bands)
     for count in SPLITS:
         yield f"sums in {count} parts", functools.partial(_plan_split, gpu, job, count)
 
@@ -63,7 +68,7 @@ def _plan_split(gpu: Gpu, job: ContractJob, count: int, plan: Plan) -> None:
     maps.apply(plan, Gathered(job.epilogue.formula, Fixed(count)), job.y, *sums, *job.epilogue.operands)
 
 
-def _plan_cublas(gpu: Gpu, job: ContractJob, plan: Plan) -> None:
+def _plan_cublas(gpu: Gpu, job: ContractJob, product: Callable[..., None], plan: Plan) -> None:
     if not job.is_pointwise or not job.x.dtype.is_float or job.y.dtype is not job.x.dtype:
         raise Decline("it is not a plain product of floats")
 
@@ -82,11 +87,8 @@ def _plan_cublas(gpu: Gpu, job: ContractJob, plan: Plan) -> None:
         addend = None
         if isinstance(formula, Biased):  # adding it to the product before that is rounded keeps a half type's accuracy
             addend = operands[0].permute([0 if job.y.shape[3] == 1 else 3, 4, CHANNEL])
-            if not cublas.can_add(gpu, views[0], addend, job.sizes[3]):
-                maps.copy(plan, job.y, operands[0])
-                addend = views[0]
             formula, operands = formula.formula, operands[1:]
-        cublas.multiply(plan, gpu, *views, addend=addend)
+        product(plan, gpu, *views, addend)
         if formula != Activation():
             maps.apply(plan, formula, job.y, job.y, *operands)
 
@@ -95,3 +97,38 @@ def _plan_cublas(gpu: Gpu, job: ContractJob, plan: Plan) -> None:
     if not (views := matrices(job)) or not cublas.is_matrix(views[1]):
         job = job.with_x(plan, CHANNELS_LAST if job.sizes[0] == 1 else TAPS_FIRST)
     multiply(job)
+
+
+def _multiply_whole(plan: Plan, gpu: Gpu, out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> None:
+    if bias and not cublas.can_add(gpu, out, bias, left.shape[2]):
+        maps.copy(plan, out, bias)
+        bias = out
+    cublas.multiply(plan, gpu, out, left, right, addend=bias)
+
+
+def _multiply_in_bands(plan: Plan, gpu: Gpu, out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> None:
+    """Blocks that all add one row of biases queue for its few cache lines. A batch of bands adds a matrix of them."""
+    batch, rows, columns = out.shape
+    heights = [n for n in BAND_ROWS if n * columns * out.dtype.size >= LEAST_BAND_BYTES] or [BAND_ROWS[-1]]
+    band = min(heights, key=lambda height: rows % height > 0)
+    if (
+        not bias
+        or bias.strides[1]
+        or batch > 1
+        or out.strides[2] != 1
+        or rows < 2 * band
+        or right.nbytes > MOST_BANDED_BYTES
+    ):
+        raise Decline("it needs one matrix of many rows, a row of biases, and few weights")
+    with plan.preparing(bias):
+        biases = plan.scratch(out.dtype, [1, band, columns])
+        maps.copy(plan, biases, bias.narrow(1, 0, band))
+    for first, count, height in (0, rows // band, band), (rows - rows % band, 1, rows % band):
+        if height:
+            bands = (
+                side.select(0, 0).narrow(0, first, count * height).split(0, [count, height]) for side in (out, left)
+            )
+            weights, addend = (
+                side.broadcast([count, *side.shape[1:]]) for side in (right, biases.narrow(1, 0, height))
+            )
+            cublas.multiply(plan, gpu, *bands, weights, addend=addend)

@@ -18,6 +18,7 @@ from dnnops.planner.tensor import ALIGNMENT, Tensor
 WORKSPACE_BYTES = 4 << 20
 CALL_US = 8.0
 LEAST_SPLIT_DEPTH = 512
+SHARED_ROW_BYTES_PER_US, LEAST_ROW_BYTES = 750_000, 400  # for half results that all add one row
 LARGEST_SIZE, LARGEST_BATCH = (1 << 31) - 1, (1 << 16) - 1
 FLOPS_PER_CYCLE = {8: 180, 4: 220, 2: 3000}  # that a multiprocessor reaches, by the size of an element
 DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}  # cudaDataType
@@ -82,8 +83,14 @@ def multiply(plan: Plan, gpu: Gpu, *tensors: Tensor, addend: Tensor | None = Non
     has_workspace = left.shape[2] >= LEAST_SPLIT_DEPTH and addend in (None, out)
     with plan.scope():  # allocating one takes a good part of a small product's time
         workspace = plan.scratch(dtypes.uint8, [WORKSPACE_BYTES]) if has_workspace else None
-    adding = 1.5 * out.nbytes / gpu.bytes_per_us * bool(addend)  # its kernels wait for each tile of the addend
-    cost = max(CALL_US, 4 + math.hypot(compute, traffic / gpu.bytes_per_us) + adding)
+    memory, adding = traffic / gpu.bytes_per_us, 0.0
+    if addend and addend != out and not addend.strides[1] and out.dtype.size == 2:
+        memory = math.hypot(
+            memory, max(out.nbytes, out.size // out.shape[2] * LEAST_ROW_BYTES) / SHARED_ROW_BYTES_PER_US
+        )
+    elif addend:  # its kernels wait for each tile of that
+        adding = (1.5 if addend == out else 0.3) * out.nbytes / gpu.bytes_per_us
+    cost = max(CALL_US, 4 + math.hypot(compute, memory) + adding)
     plan.launch(multiply, schedule=Product(out, left, right, addend, workspace), cost=cost)
 
 
@@ -142,7 +149,7 @@ def native_call(handle: int, product: Product) -> NativeCall:
     layouts = [
         _matrices(right),
         _matrices(left),
-        _matrices(tensors[2], None if tensors[2] == out else 0),
+        _matrices(tensors[2], None if tensors[2] == out or tensors[2].strides[1] else 0),
         _matrices(out),
     ]
     limits = {

@@ -87,6 +87,7 @@ class Terms(NamedTuple):
     run: int  # elements in one copy
     by_rows: tuple[bool, bool]  # whether adjacent threads take adjacent rows: of x, and of the weights
     checked: bool  # whether a tap may lie outside x
+    is_cached: bool  # whether the copies pass through the first cache
 
 
 class Output(NamedTuple):
@@ -131,7 +132,10 @@ def plan(gpu: Gpu, job: ContractJob, tiling: Tiling, plan: Plan) -> None:
     assert weight
     order = [channels, *kernel] if channels_first else [*kernel, channels]
     by_rows = by_pixels, run == 1 and abs(weight.strides[1]) < abs(weight.strides[2])
-    terms = Terms(weight.shape[2], tuple(map(Divisor.of, order[1:])), channels_first, Fixed(run), by_rows, checked)
+    divisors = tuple(map(Divisor.of, order[1:]))
+    # A tile that is not whole repeats its last filter, and a narrow one spends its time on x's overlapping windows.
+    is_cached = run < 8 or bool(channels % tiling.depth or filters % tiling.columns) or tiling.columns < 64
+    terms = Terms(weight.shape[2], divisors, channels_first, Fixed(run), by_rows, checked, is_cached)
 
     nest = Nest.of([groups, ceil_div(pixels, tiling.rows), ceil_div(filters, tiling.columns)])
     residents = min(2 if sums > 32 or tiling.each is None else 3 if sums > 16 else 4, gpu.shared_bytes // shared_bytes)
@@ -148,6 +152,7 @@ def plan(gpu: Gpu, job: ContractJob, tiling: Tiling, plan: Plan) -> None:
     )
     busy = rounds * block * (1.15 if min(rounds, residents) == 1 else 1) + 2500
     cost = LAUNCH_US + math.hypot(busy / CYCLES_PER_US, job.traffic / gpu.bytes_per_us)
+    cost += 0 if tiling.each else 0.5 * job.y.nbytes / gpu.bytes_per_us  # little else runs while a block stores
     counts = [
         size if slides(axis) or size > 1 else Fixed(1) for size, axis in zip(job.y.shape[2:5], job.axes, strict=True)
     ]
@@ -183,6 +188,7 @@ class _Copier:
         self.row, run = (thread % WARP, thread // WARP) if by_rows else (thread // 8, thread % 8)
         self.rows = [self.row + first for first in range(0, rows, WARP)]
         self.term, self.terms, self.run = run * terms.run, range(0, tiling.depth, 8 * terms.run), terms.run
+        self.is_cached = terms.is_cached
 
     def fetch(self, tile: Pointer, row: int, term: int, source: Pointer, is_real: Number) -> None:
         if self.tiling.each:
@@ -190,7 +196,7 @@ class _Copier:
         else:
             target = tensor_cores.cell(tile, self.row, self.term + term) + row * WARP * tensor_cores.ROW
         with when(self.lines >= WARP or self.row < self.lines):
-            staging.fetch(target, source, self.run, is_real)
+            staging.fetch(target, source, self.run, is_real, is_cached=self.is_cached)
 
 
 class _Operands:
