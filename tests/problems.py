@@ -156,8 +156,10 @@ def conv(draw):
     rank, groups, name = len(kernel), draw.option([1, 1, 2]), draw.option(["conv", "conv", "conv_transpose"])
     if draw.option([False, False, True]):  # Winograd's case
         kernel, options, least = [3] * rank, {"stride": 1, "dilation": 1}, [3] * rank
-    options |= {"groups": groups, "padding": [draw.option(range(k if name != "conv" else 4)) for k in kernel]}
     (batch, inputs, *sizes), outputs = draw.image(rank, least), draw.size(80)
+    if small := draw.option([0] * 9 + [1, 2, 4, 8]):  # several groups share a vector
+        groups, inputs, outputs = 16 // small * draw.size(2), small, small
+    options |= {"groups": groups, "padding": [draw.option(range(k if name != "conv" else 4)) for k in kernel]}
     leading = (outputs * groups, inputs) if name == "conv" else (inputs * groups, outputs)
     arrays = [draw.data(batch, inputs * groups, *sizes), draw.values(*leading, *kernel), draw.values(outputs * groups)]
     functions = native(planar(getattr(dnnops, name), rank), getattr(TF, f"{name}{rank}d"), **options)

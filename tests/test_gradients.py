@@ -48,6 +48,7 @@ SPATIAL = {
     "prelu": same("prelu", [IMAGE, (12,)]),
     "depthwise conv": same("conv2d", [IMAGE, (12, 1, 3, 3), (12,)], padding=1, groups=12),
     "conv": same("conv2d", [IMAGE, (20, 12, 3, 3), (20,)], padding=1),
+    "first conv": same("conv2d", [(2, 3, 9, 21), (20, 3, 3, 3)], stride=2, padding=1),
     "batch norm": both(lambda F, x, w, b: F.batch_norm(x, None, None, w, b, True), IMAGE, (12,), (12,)),
     "group norm": both(lambda F, x, w, b: F.group_norm(x, 3, w, b), IMAGE, (12,), (12,)),
     "bilinear": same("interpolate", [IMAGE], (13, 7), mode="bilinear"),

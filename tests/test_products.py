@@ -39,6 +39,9 @@ CONVOLUTIONS = {
     "stem": torchlike("conv2d", [(1, 3, 17, 40), (20, 3, 7, 7), (20,)], 2, 3),
     "strided 1x1": torchlike("conv2d", [IMAGE, (8, 16, 1, 1)], stride=2),
     "grouped, dilated": torchlike("conv2d", [IMAGE, (12, 4, 2, 3), (12,)], (1, 5), (0, 2), (3, 1), 4),
+    "small groups": torchlike("conv2d", [(2, 32, 5, 27), (32, 4, 3, 3), (32,)], (1, 2), 1, 1, 8),
+    "pairs, unpadded": torchlike("conv1d", [(2, 16, 15), (16, 2, 2)], dilation=3, groups=8),
+    "every third pixel": torchlike("conv2d", [(2, 3, 7, 160), (13, 3, 2, 4), (13,)], (1, 3), (1, 2)),
     "1-D": torchlike("conv1d", [(3, 5, 70), (7, 5, 3), (7,)], padding="same"),
     "3-D": torchlike("conv3d", [(1, 6, 4, 5, 6), (10, 6, 2, 3, 3), (10,)], padding=(1, 0, 1)),
     "deep": torchlike("conv2d", [(1, 700, 3, 4), (66, 700, 2, 1), (66,)]),
@@ -50,6 +53,7 @@ CONVOLUTIONS = {
         kwargs={"padding": [(2, 0), (0, 3)], "activation": "gelu", "weight_format": "HWIO"},
     ),
     "transposed": torchlike("conv_transpose2d", [IMAGE, (16, 6, 3, 4), (12,)], 2, 1, (1, 0), 2),
+    "transposed depthwise": torchlike("conv_transpose2d", [IMAGE, (16, 1, 2, 4)], None, 3, (0, 1), (1, 2), 16),
     "transposed with gaps": torchlike("conv_transpose1d", [(2, 5, 9), (5, 4, 3), (4,)], 6, 2, 3, 1, 4),
 }
 MATRICES = {
@@ -104,6 +108,12 @@ def test_convolution_options(place, name, layout):
 @pytest.mark.parametrize("name", ["stem", "grouped, dilated", "deep", "transposed"])
 def test_half_precision_options(place, name):
     run(place, CONVOLUTIONS[name], torch.float16, "channels-last")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_bias_on_many_rows(place, dtype):
+    """The GPU cuts them into bands, and a rest."""
+    run(place, torchlike("linear", [(2100, 16), (12, 16), (12,)]), dtype)
 
 
 @pytest.mark.parametrize("name", MATRICES)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from dnnops.cpu import filter_panels, pixel_panels, shallow_sums, winograd
+from dnnops.cpu import filter_panels, pixel_panels, shallow_planes, shallow_sums, winograd
 from dnnops.cpu.gemm import Microkernel, Rows, Run, dots
 from dnnops.cpu.schedule import Machine, Nest, Task, blocks_of, launch_nest
 from dnnops.kernels.contraction import CHANNEL, CHANNELS_LAST, TAPS_FIRST, ContractJob, Sink
@@ -24,7 +24,9 @@ def candidates(machine: Machine, job: ContractJob) -> Candidates:
     yield "vectors of filters", functools.partial(filter_panels.plan, machine, job)
     yield "vectors of filters, over joined taps", functools.partial(filter_panels.plan_joined, machine, job)
     yield "vectors of filters, for short sums", functools.partial(shallow_sums.plan, machine, job)
+    yield "vectors of small groups", functools.partial(shallow_sums.plan_grouped, machine, job)
     yield "vectors of pixels", functools.partial(pixel_panels.plan, machine, job)
+    yield "vectors of pixels, for short sums", functools.partial(shallow_planes.plan, machine, job)
     yield "winograd", functools.partial(winograd.plan, machine, job)
     yield "dot products", functools.partial(_plan_dots, machine, job)
     yield "rows of weights, unpacked", functools.partial(_plan_unpacked, machine, job)

@@ -10,7 +10,7 @@ from typing import Any
 from dnnops.cpu.pixel_panels import LARGEST_SHUFFLED_STEP, spaced_loader
 from dnnops.cpu.schedule import Machine, Nest, Task, launch_nest, pieces, prefetch
 from dnnops.kernels.correlation import CorrelationJob, Output
-from dnnops.kernels.language import Number, Pointer, Value, below, first_lanes, lane_sum, loop, maximum, minimum
+from dnnops.kernels.language import Number, Pointer, Value, below, first_lanes, lane_sum, loop, maximum, minimum, where
 from dnnops.planner.layout import ceil_div
 from dnnops.planner.plan import Candidates, Fixed, Plan
 
@@ -49,10 +49,9 @@ def _along_rows(job: CorrelationJob, bounds: tuple[Any, Number, Number], step: N
     for flat, count, pixel in pieces(*bounds, lanes):
 
         def read(cell: Pointer, column: Number, inside: Number) -> Value:
-            size = job.axes[2].size
-            return spaced_loader(step, lanes, lambda lane: (lane < count) & below(column + lane * step, size) & inside)(
-                cell
-            )
+            size = where(inside, job.axes[2].size, 0)
+            prefetch(cell + 4 * job.axes[2].size)
+            return spaced_loader(step, lanes, lambda lane: (lane < count) & below(column + lane * step, size))(cell)
 
         yield Output(flat, pixel[1:], first_lanes(count, lanes), read)
 
@@ -70,9 +69,12 @@ def _by_pixel(job: CorrelationJob, bounds: tuple[Any, Number, Number], real: Num
         for start, end, is_inner in (first, left, False), (left, right, True), (right, stop, False):
 
             def read(cell: Pointer, column: Number, inside: Number) -> Value:
+                inside &= is_inner or below(column, width.size)
+                if job.shares_x:
+                    return cell.load(1, inside)
                 if is_inner:
                     prefetch(cell + AHEAD * width.stride * job.channels)
-                return cell.load(lanes, real & (inside & (is_inner or below(column, width.size))))
+                return cell.load(lanes, real & inside)
 
             for column in loop(start, end):
                 yield Output(flat - first + column, (*row, column), real, read)

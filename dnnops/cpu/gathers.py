@@ -78,34 +78,49 @@ def blend_rows(
 
 
 def _plan_lanes(machine: Machine, job: GatherJob, plan: Plan) -> None:
-    if len(job.axes) > 1:
-        raise Decline("it takes one axis at a time")
-    dtype, axis = job.sums, job.axes[0]
+    dtype, (*down, axis) = job.sums, job.axes
+    if down and not axis.is_nearest:
+        raise Decline("it blends one axis at a time")
+    rows = job.outer * math.prod(other.out for other in down)
     lanes = machine.target.lanes(dtype)
     plan.require_size(job.inner < lanes, "the rows fill a vector already")
-    counts = ceil_div(job.outer, BAND), ceil_div(axis.out * job.inner, RUN)
+    counts = ceil_div(rows, BAND), ceil_div(axis.out * job.inner, RUN)
     loads = axis.span(lanes) / lanes + 0.6
-    cycles = (
-        ceil_div(job.outer, ROWS) * ceil_div(axis.out * job.inner, lanes) * axis.taps * (10 + ROWS * (1 + 1.5 * loads))
-    )
-    arguments = job.x, job.y, axis.for_kernel(plan, dtype, min(job.inner, lanes)), job.outer, dtype, Fixed(lanes)
+    cycles = ceil_div(rows, ROWS) * ceil_div(axis.out * job.inner, lanes) * axis.taps * (10 + ROWS * (1 + 1.5 * loads))
+    tables = down[0].for_kernel(plan, dtype) if down else None, axis.for_kernel(plan, dtype, min(job.inner, lanes))
+    arguments = job.x, job.y, *tables, rows, dtype, Fixed(lanes)
     launch_nest(plan, machine, permute_rows, counts, *arguments, cycles=cycles, traffic=job.traffic)
 
 
 def permute_rows(
-    task: Task, nest: Nest, x: Pointer, y: Pointer, axis: Taps, count: Number, dtype: DType, lanes: int
+    task: Task,
+    nest: Nest,
+    x: Pointer,
+    y: Pointer,
+    down: Taps | None,
+    axis: Taps,
+    count: Number,
+    dtype: DType,
+    lanes: int,
 ) -> None:
-    """A vector's cells lie close together, so a few loads and permutations pick them out faster than a gather."""
+    """A vector's cells lie close together, so a few loads and permutations pick them out faster than a gather.
+
+    If there is a table `down` the planes too, it names the one row that each result's row is picked from.
+    """
+
+    def source(row: Number) -> Pointer:
+        return x + (row // down.out * down.size + (down.cells + row % down.out).load() if down else row) * axis.size
+
     for band, run in nest.indices(task):
         for top in loop(band * BAND, minimum(band * BAND + BAND, count), ROWS):
             rows = [minimum(top + n, count - 1) for n in range(ROWS)]  # past the end, the last row is done again
-            stop = minimum(run * RUN + RUN, axis.out)
+            sources, stop = list(map(source, rows)), minimum(run * RUN + RUN, axis.out)
             for first in loop(run * RUN, stop, lanes):
                 mask, totals = first_lanes(stop - first, lanes), Variables([typed(0, dtype, lanes)] * ROWS)
                 for n in range(axis.taps) if type(axis.taps) is Fixed else loop(axis.taps):
                     entry = n * axis.out + first
                     cells = where(mask, (axis.cells + entry).load(lanes, mask), (axis.cells + entry).load())
-                    values = _picked([x + row * axis.size for row in rows], cells, axis.size)
+                    values = _picked(sources, cells, axis.size)
                     weight = axis.weights and (axis.weights + entry).load(lanes, mask)
                     totals.set(
                         [add_tap(*pair, weight) for pair in zip(totals.get(), values, strict=True)]

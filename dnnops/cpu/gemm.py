@@ -56,6 +56,12 @@ class Run(NamedTuple):
     step: Number = 1
     ahead: Sequence[Rows] = ()  # memory to fetch meanwhile, a row for each k
     masks: Sequence[Number] | None = None  # for each vector of a panel that is not whole
+    is_grouped: bool = False  # the lanes are in groups of `depth`, and each group has its own terms on the left
+
+    def factor(self, k: Number, lanes: int, row: int) -> Value:
+        if self.is_grouped:
+            return shuffle([self.left[row].load(lanes)], [lane - lane % self.depth + k for lane in range(lanes)])
+        return (self.left[row] + k * self.step).load()
 
 
 class Microkernel(NamedTuple):
@@ -71,16 +77,19 @@ class Microkernel(NamedTuple):
         return cls(Fixed(rows), Fixed(vectors), Fixed(target.lanes(dtype)))
 
     @classmethod
+    def choices(cls, target: Target, dtype: DType) -> list[Microkernel]:
+        return [cls.of(target, dtype, vectors) for vectors in ((4, 3, 2, 1) if target.registers >= 32 else (2, 1))]
+
+    @classmethod
     def fitting(cls, target: Target, dtype: DType, columns: int, *, in_whole_panels: bool = False) -> Microkernel:
-        """The one that gets through so many columns soonest."""
+        """The one that gets through so many columns soonest, and then pads them least."""
 
         def cycles_for_a_row(kernel: Microkernel) -> float:
             return (
                 kernel.cycles(10 * kernel.rows, round_up(columns, kernel.width if in_whole_panels else 1)) / kernel.rows
             )
 
-        kernels = [cls.of(target, dtype, vectors) for vectors in ((4, 3, 2, 1) if target.registers >= 32 else (2, 1))]
-        return min(kernels, key=cycles_for_a_row)
+        return min(cls.choices(target, dtype), key=lambda one: (cycles_for_a_row(one), round_up(columns, one.width)))
 
     @property
     def width(self) -> int:
@@ -102,6 +111,26 @@ class Microkernel(NamedTuple):
         short, extra = rows // count, rows % count
         for tile in loop(count):
             yield tile * short + minimum(tile, extra), short + typed(tile < extra, short.dtype)
+
+    @property
+    def _heights(self) -> tuple[int, ...]:
+        return self.rows, self.rows // 2, 1
+
+    def whole_tiles(self, start: Number, stop: Number) -> Iterator[tuple[Number, int]]:
+        """Loop over tiles whose heights are compiled in, so that their sums can be used where they are."""
+        for height in self._heights:
+            last = stop - (stop - start) % height
+            for first in loop(start, last, height):
+                yield first, height
+            start = last
+
+    def whole_tile_cycles(self, rows: int) -> float:
+        """`cycles` for those, and one panel."""
+        total = 0.0
+        for height in self._heights:
+            count, rows = divmod(rows, height)
+            total += count * self.cycles(height, self.width)
+        return total
 
     def tile(
         self,
@@ -150,7 +179,7 @@ class Microkernel(NamedTuple):
         for k in range(run.depth) if type(run.depth) is Fixed else loop(run.depth):
             for ahead in run.ahead if len(run.left) > self.rows // 2 and self.vectors > 1 else ():
                 prefetch(ahead.below(k).start, level=2)
-            factor = functools.cache(lambda row, k=k: (run.left[row] + k * run.step).load())
+            factor = functools.cache(functools.partial(run.factor, k, self.lanes))
             weight = functools.cache(
                 lambda vector, k=k: (run.panel.below(k).start + vector * self.lanes).load(self.lanes, masks[vector])
             )

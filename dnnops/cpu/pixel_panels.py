@@ -51,6 +51,7 @@ MOST_PANELS = 8
 LEAST_RUN = 32  # channels, for weights that hold each tap's together
 MOST_TAPS = 1 << 13
 LARGEST_SHUFFLED_STEP = 4
+Loader = Callable[[Pointer], Value]
 
 
 class Blocking(NamedTuple):
@@ -101,67 +102,112 @@ def _launch(machine: Machine, plan: Plan, job: ContractJob, weight: Strided, tap
     flat = job.with_outputs(maps.merged_axes(job.outputs, PIXELS, ordered=True))
     machine, (table,) = machine.buffers(plan, int64, [together * kernel.width, 2 + len(job.outputs)])
 
-    step = job.x.strides[4] * job.axes[2].stride if job.y.shape[4] > 1 else 1
-    is_shuffled = 1 <= step <= LARGEST_SHUFFLED_STEP
-    count = pixels / job.y.shape[4] * ceil_div(job.y.shape[4], kernel.lanes) + panels * bool(
-        job.y.shape[4] % kernel.lanes
-    )
-    gathering = count * job.taps * (20 * rounds + channels * (1 + 1.5 * step if is_shuffled else 3 * kernel.lanes))
     vectors = pixels / flat.y.shape[4] * ceil_div(flat.y.shape[4], kernel.lanes)
     storing = vectors * filters * (2.5 + len(job.outputs) if flat.y.strides[4] == 1 else 4 * kernel.lanes)
+    multiplying = 1.12 * kernel.cycles(filters, pixels) * (depth + 3 * rounds)
     launch_nest(
         plan,
         machine,
         multiply_filters,
         (groups, blocks, bands),
         Source.of(job),
-        Fixed(step) if is_shuffled else step,
+        pixel_step(job),
         weight,
         Sink.of(flat, 4),
         (job.y.shape[1:5], flat.y.shape[1:5], filters),
         Blocking(together * kernel.width, band, chunk, taps_first),
         (*buffers, table),
         kernel,
-        cycles=groups * (1.12 * kernel.cycles(filters, pixels) * (depth + 3 * rounds) + bands * gathering + storing),
+        cycles=groups * (multiplying + bands * gathering(job, kernel, rounds) + storing),
         traffic=job.traffic + groups * blocks * depth * filters * dtype.size // 8,
     )
 
 
-def spaced_loader(step: Number, lanes: int, flags: Callable[[Value], Number]) -> Callable[[Pointer], Value]:
+def pixel_step(job: ContractJob) -> int:
+    """Between the cells of adjacent pixels. It is compiled in if a shuffle can pick them out."""
+    step = job.x.strides[4] * job.axes[2].stride if job.y.shape[4] > 1 else 1
+    return Fixed(step) if 1 <= step <= LARGEST_SHUFFLED_STEP else step
+
+
+def gathering(job: ContractJob, kernel: Microkernel, rounds: int) -> float:
+    """The cycles to fill one group's panels."""
+    pixels, length, step = job.sizes[1], job.y.shape[4], pixel_step(job)
+    count = pixels / length * ceil_div(length, kernel.lanes) + ceil_div(pixels, kernel.width) * bool(
+        length % kernel.lanes
+    )
+    each = 1 + 1.5 * step if type(step) is Fixed else 3 * kernel.lanes
+    return count * job.taps * (20 * rounds + job.x.shape[CHANNEL] * each)
+
+
+def spaced_loader(step: Number, lanes: int, flags: Callable[[Value], Number]) -> Loader:
     """Loads vectors of elements `step` apart, with zeros in each lane for which flags(lane) does not hold."""
     if isinstance(step, Value):
         mask = flags(positions(range(lanes)))
         return lambda start: start.gather(positions(range(lanes)) * step, mask)
-    span = lanes << (step - 1).bit_length()  # masks are fast on whole vectors
-    mask = flags(positions([n // step if n % step == 0 else lanes for n in range(span)]))
-    return lambda start: shuffle([start.load(span, mask)], range(0, step * lanes, step))
+    owners = [n // step if n % step == 0 else lanes for n in range(step * lanes)]
+    masks = {first: flags(positions(owners[first : first + lanes])) for first in range(0, step * lanes, lanes)}
+    wanted = range(0, step * lanes, step)
+    return lambda start: shuffle([(start + first).load(lanes, mask) for first, mask in masks.items()], wanted)
 
 
-def _gather(
-    source: Source,
-    step: Number,
-    group: Number,
-    piece: tuple[Number, ...],
-    channels: Sequence[Number],
-    target: Strided,
-    kernel: Microkernel,
-    ahead: Number,
-) -> None:
-    """Copy one piece's cells to a row of the panel for each channel and tap."""
-    (_, count, pixel), axis, lanes = piece, source.axes[2], kernel.lanes
-    used = first_lanes(count, lanes)
-    for number, tap in source.taps():
-        start, inside = source._replace(axes=(*source.axes[:2], axis._replace(kernel=Fixed(1)))).cell(group, pixel, tap)
+class Gatherer(NamedTuple):
+    """Copies the windows of a task's pixels into its panels, with a row for each channel and tap."""
 
-        def flags(lane: Value, tap: Sequence[Number] = tap, inside: Number = inside) -> Value:
-            cells = lane * axis.stride + (axis.start(pixel[3]) + tap[2] * axis.dilation)
-            return (lane < where(inside, count, 0)) & (below(cells, axis.size) if slides(axis) else True)
+    source: Source
+    step: Number
+    counts: Sequence[Number]  # of y's pixels
+    kernel: Microkernel
+    panels: Rows
+    taps_first: bool = False
 
-        load = spaced_loader(step, lanes, flags)
-        for channel in loop(*channels):
-            cell = start + channel * source.x.strides[CHANNEL]
-            prefetch(cell + ahead, level=2)
-            target.at(channel - channels[0], number).store(load(cell), used)
+    def clear_tail(self, pixels: Number) -> None:
+        """What lies past the last pixel may be subnormal, which is slow."""
+        lanes, width, last = self.kernel.lanes, self.kernel.width, self.panels.below(pixels // self.kernel.width).start
+        for column in loop(pixels % width // lanes * lanes, where(pixels % width != 0, width, 0), lanes):
+            for cell in loop(column, self.panels.pitch, width):
+                (last + cell).store(typed(0, last.dtype, lanes))
+
+    def fill(self, group: Number, pixels: Sequence[Number], channels: Sequence[Number], ahead: Number) -> None:
+        """For a range of each. The cells that lie so far `ahead` are fetched meanwhile."""
+        (first, stop), width = pixels, self.kernel.width
+        pitches = (
+            (width, (channels[1] - channels[0]) * width) if self.taps_first else (self.source.tap_count * width, width)
+        )
+        for start in loop(first, stop, width):
+            for flat, count, pixel in pieces(self.counts, start, minimum(start + width, stop), self.kernel.lanes):
+                target = Strided(self.panels.below((start - first) // width).start + (flat - start), pitches)
+                self._copy(target, group, pixel, count, channels, ahead)
+
+    def _copy(
+        self,
+        target: Strided,
+        group: Number,
+        pixel: Sequence[Number],
+        count: Number,
+        channels: Sequence[Number],
+        ahead: Number,
+    ) -> None:
+        """For `count` pixels of one row. The width's taps come first, since only they change the mask."""
+        (*outer, axis), lanes, used = self.source.axes, self.kernel.lanes, first_lanes(count, self.kernel.lanes)
+        rows = self.source._replace(axes=(*outer, axis._replace(kernel=Fixed(1))))
+        for column in loop(axis.kernel):
+
+            def flags(lane: Value, column: Number = column) -> Value:
+                cells = lane * axis.stride + (axis.start(pixel[3]) + column * axis.dilation)
+                return (lane < count) & (below(cells, axis.size) if slides(axis) else True)
+
+            load = spaced_loader(self.step, lanes, flags)
+            for row, tap in rows.taps():
+                start, inside = rows.cell(group, pixel, (*tap[:2], column))
+                place = Rows(target.at(0, row * axis.kernel + column), target.strides[0]).below(-channels[0])
+                with when(inside):
+                    for channel in loop(*channels):
+                        cell = start + channel * self.source.x.strides[CHANNEL]
+                        prefetch(cell + ahead, level=2)
+                        place.below(channel).start.store(load(cell), used)
+                with when(inside is not True and ~inside):
+                    for channel in loop(*channels):
+                        place.below(channel).start.store(typed(0, place.start.dtype, lanes), used)
 
 
 def multiply_filters(
@@ -178,6 +224,7 @@ def multiply_filters(
 ) -> None:
     panels, sums, table = (Rows(buffer.at(task.seat), buffer.strides[1]) for buffer in buffers)
     (counts, flat_counts, filters), (_, _, lanes), width = sizes, kernel, kernel.width
+    gatherer = Gatherer(source, step, counts, kernel, panels, blocking.taps_first)
     for group, block, band in nest.indices(task):
         first, top = block * blocking.pixels, band * blocking.filters
         stop, counter = minimum(first + blocking.pixels, math.prod(counts)), Variables([typed(0, int64)])
@@ -185,19 +232,13 @@ def multiply_filters(
             for field, value in enumerate([flat - first, count, *sink.offsets(group, pixel)]):
                 (table.below(counter.get()[0]).start + field).store(value)
             counter.set([counter.get()[0] + 1])
-        with when((stop - first) % width != 0):  # what lies there may be subnormal, which is slow
-            for cell in loop((stop - first) % width // lanes * lanes, panels.pitch, width):
-                (panels.below((stop - first) // width).start + cell).store(typed(0, panels.start.dtype, lanes))
+        gatherer.clear_tail(stop - first)
         for channel in loop(0, source.channels, blocking.channels):
             channels = channel, minimum(channel + blocking.channels, source.channels)
             is_first, is_last = channel == 0, channels[1] == source.channels
             ahead = where(is_first & is_last, blocking.pixels * step, blocking.channels * source.x.strides[CHANNEL])
             chunk = channels[1] - channel
-            pitches = (width, chunk * width) if blocking.taps_first else (source.tap_count * width, width)
-            for start in loop(first, stop, width):
-                for piece in pieces(counts, start, minimum(start + width, stop), lanes):
-                    target = Strided(panels.below((start - first) // width).start + (piece[0] - start), pitches)
-                    _gather(source, step, group, piece, channels, target, kernel, ahead)
+            gatherer.fill(group, (first, stop), channels, ahead)
             left, term = Rows(weight.at(group, top), weight.strides[1]), weight.strides[2]
             for row, height in kernel.tiles(minimum(blocking.filters, filters - top)):
                 out = sums.below(where(is_first & is_last, 0, row))

@@ -21,7 +21,9 @@ def candidates(gpu: Gpu, job: CorrelationJob) -> Candidates:
 
 def _plan(gpu: Gpu, job: CorrelationJob, plan: Plan) -> None:
     most = 1 if job.is_planar else 2 if job.x.dtype.size == 8 else 4
-    lanes = next(n for n in (most, 2, 1) if n <= most and in_aligned_runs([job.x, job.dy], n, job.channels))
+    lanes = next(
+        n for n in (most, 2, 1) if n <= most and in_aligned_runs([job.x, job.dy][job.shares_x :], n, job.channels)
+    )
     nest = Nest.of([*job.counts, job.channels // lanes])
     members = 32 if job.is_planar else max(BLOCK >> (job.channels // lanes - 1).bit_length(), 16)
     divisors, taps = tuple(Divisor.of(axis.out) for axis in job.axes[1:]), math.prod(job.patch)
@@ -39,7 +41,7 @@ def correlate(
     sample, run, *patch, unit = crowd.indices
 
     def read(cell: Pointer, column: Number, inside: Number) -> Value:
-        return cell.load(lanes, inside & below(column, job.axes[2].size))
+        return cell.load(1 if job.shares_x else lanes, inside & below(column, job.axes[2].size))
 
     outputs = loop(run * job.run + crowd.member, minimum((run + 1) * job.run, job.cells), members)
     walk = (Output(flat, unravel(flat, divisors), True, read) for flat in outputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,11 +23,12 @@ from dnnops.ops.matmul import Matmul, multiply, swapped
 from dnnops.ops.spatial import Format
 from dnnops.planner import maps
 from dnnops.planner.layout import Layout
-from dnnops.planner.plan import Fixed, Plan
+from dnnops.planner.plan import Decline, Fixed, Plan
 from dnnops.planner.tensor import Tensor
 
 Tensors = Sequence[Tensor]
 LEAST_PART_TERMS = 256
+FEW_CHANNELS = 4  # as an image has; side by side they would fill little of a vector
 
 
 def _activation(problem: Conv | Matmul) -> Any:
@@ -105,25 +107,41 @@ def _conv(plan: Plan, problem: Conv, into: Conv, outputs: Tensors, cotangents: T
             )
     if wanted(into.filters):
         sides = (turned(into.filters), dy, x) if is_transposed else (into.filters, x, dy)
-        (_depthwise_filters if math.prod(problem.filters.shape[1:3]) == 1 else _filters)(plan, *sides, problem.axes)
+        ways = {"filters as products": _filters, "filters as correlations": _correlated_filters}
+        plan.choose((name, functools.partial(way, *sides, problem.axes)) for name, way in ways.items())
 
 
-def _depthwise_filters(plan: Plan, target: Tensor, x: Tensor, dy: Tensor, axes: Sequence[Axis]) -> None:
-    is_planar = x.shape[1] == 1 or x.layout != Layout.channels_last(x.rank)
-    layout = Layout.plain(x.rank) if is_planar else x.layout
-    x, dy = (maps.converted(plan, tensor, layout) for tensor in (x, dy))
-    job = CorrelationJob.of(plan, x, dy, axes, is_planar)
-    plan.solve(job, standby=False)
-    sums = job.sums.split(1, [axis.kernel for axis in axes])
-    add_up(plan, target.permute([*range(3, target.rank), 0]), maps.Copy(), sums)
+def _correlated_filters(target: Tensor, x: Tensor, dy: Tensor, axes: Sequence[Axis], plan: Plan) -> None:
+    """Of a depthwise convolution; or of an image's few channels in turn, which would fill little of a tile."""
+    groups, filters, channels, *_ = target.shape
+    if filters * channels > 1 and (groups > 1 or channels > FEW_CHANNELS):
+        raise Decline("it needs one filter for each channel, or one group of few channels")
+    is_planar = dy.shape[1] == 1 or dy.layout != Layout.channels_last(x.rank)
+    layout = Layout.plain(x.rank) if is_planar else dy.layout
+    dy = maps.converted(plan, dy, layout)
+    for channel in range(channels):
+        with plan.scope():
+            source = x if channels == 1 else x.narrow(1, channel, 1)
+            job = CorrelationJob.of(plan, maps.converted(plan, source, layout), dy, axes, is_planar)
+            plan.solve(job, standby=False)
+            sums = job.sums.split(1, [axis.kernel for axis in axes])
+            add_up(
+                plan,
+                target.narrow(2, channel, 1).permute([*range(3, target.rank), int(groups == 1)]),
+                maps.Copy(),
+                sums,
+            )
 
 
-def _filters(plan: Plan, target: Tensor, x: Tensor, dy: Tensor, axes: Sequence[Axis]) -> None:
+def _filters(target: Tensor, x: Tensor, dy: Tensor, axes: Sequence[Axis], plan: Plan) -> None:
     """The windows and the outputs trade places: each tap's gradient is a sum over every output of x times dy."""
     (groups, filters, channels, *kernel), batch = target.shape, x.shape[0]
+    if filters * channels == 1:
+        raise Decline("each product would have one column")
     if any(axis.before or axis.after > 0 or axis.overhangs for axis in axes):
         sizes = [max(axis.start(axis.out - 1) + axis.extent, axis.size) + axis.before for axis in axes]
-        inside = padded = plan.scratch(x.dtype, [*x.shape[:2], *sizes], Layout(x.layout.order))
+        layout = Layout(x.layout.order) if x.shape[1] > FEW_CHANNELS else Layout.plain(x.rank)
+        inside = padded = plan.scratch(x.dtype, [*x.shape[:2], *sizes], layout)
         for place, axis in enumerate(axes, 2):
             inside = inside.narrow(place, axis.before, axis.size)
         maps.copy_or_zero(plan, padded, None)
@@ -144,7 +162,9 @@ def _filters(plan: Plan, target: Tensor, x: Tensor, dy: Tensor, axes: Sequence[A
         for parts in range(1, wanted_parts + 1)
         if span.axis.out % parts == 0
     ]
-    parts, place = max(cuts, key=lambda cut: (cut[0].bit_length(), -cut[1], cut[0])) if cuts and groups == 1 else (1, 0)
+    # Cutting an outer axis keeps the runs of terms long, so half the parts there are enough.
+    cuts.sort(key=lambda cut: (min(cut[0], wanted_parts // 2), -cut[1], cut[0]))
+    parts, place = cuts[-1] if cuts and groups == 1 else (1, 0)
     length = spans[place].axis.out // parts
     steps = (
         (length * spans[place].axis.stride * spans[place].x_step, length * spans[place].dy_step)
@@ -155,9 +175,10 @@ def _filters(plan: Plan, target: Tensor, x: Tensor, dy: Tensor, axes: Sequence[A
     rounds = spans.pop(0) if len(spans) > 3 else _Span(Axis(1, 1), 0, 0)  # a volume leaves no axis for the batch
     *outer, last = [*[_Span(Axis(1, 1), 0, 0)] * (3 - len(spans)), *spans]
     windows = [Axis((w.out - 1) * w.stride + w.extent, w.kernel, w.out, w.dilation, w.stride) for w, _, _ in outer]
-    sums = plan.scratch(
-        x.dtype.compute, [groups * parts, last.axis.kernel, *(w.out for w in windows), channels, filters]
-    )
+    shape = [groups * parts, last.axis.kernel, *(w.out for w in windows), channels, filters]
+    # With all but the filters in the target's order, one plain transposition delivers them.
+    is_channels_first = abs(target.strides[2]) > abs(target.strides[-1])
+    sums = plan.scratch(x.dtype.compute, shape, Layout((0, 4, 2, 3, 1, 5) if is_channels_first else (0, 2, 3, 1, 4, 5)))
     for turn in range(rounds.axis.out):
         cells = x.view(
             [groups * parts, last.axis.kernel, *(w.size for w in windows), channels, last.axis.out],

@@ -38,10 +38,11 @@ class CorrelationJob(NamedTuple):
     run: Number
     patch: tuple[int, int]  # the taps that are summed at once, down and across
     is_planar: bool
+    shares_x: bool  # x has one channel, which pairs with each of dy's
 
     @classmethod
     def of(cls, plan: Plan, x: Tensor, dy: Tensor, axes: Sequence[Axis], is_planar: bool) -> CorrelationJob:
-        (batch, channels, *_), axes = x.shape, (*[UNIT] * (3 - len(axes)), *axes)
+        (batch, channels, *_), axes = dy.shape, (*[UNIT] * (3 - len(axes)), *axes)
         cells, taps = math.prod(dy.shape[2:]), math.prod(axis.kernel for axis in axes)
         units = batch * (channels if is_planar else ceil_div(channels, 16))
         longest = LONGEST_RUN if is_planar else LONGEST_PIXEL_RUN
@@ -50,7 +51,7 @@ class CorrelationJob(NamedTuple):
         across = min(axes[2].kernel, WIDEST)
         patch = Fixed(axes[1].kernel if axes[1].kernel * across <= MOST_TAPS else 1), Fixed(across)
         sums = plan.scratch(x.dtype.compute, [batch * ceil_div(cells, run), taps, channels])
-        return cls(x, dy, sums, axes, batch, channels, run, patch, is_planar)
+        return cls(x, dy, sums, axes, batch, channels, run, patch, is_planar, x.shape[1] < channels)
 
     @property
     def cells(self) -> Number:
@@ -77,11 +78,14 @@ class CorrelationJob(NamedTuple):
         lanes: int,
         walk: Iterable[Output],
     ) -> list[Value]:
-        size, step = math.prod(axis.size for axis in self.axes), 1 if self.is_planar else self.channels
-        x, dy = (
-            start + (sample * self.channels * cells + channel * (cells if self.is_planar else 1))
-            for start, cells in ((self.x, size), (self.dy, self.cells))
-        )
+        def first(start: Pointer, cells: Number, channels: Number, channel: Number) -> tuple[Pointer, Number]:
+            """And the step from cell to cell."""
+            start += sample * channels * cells
+            return (start + channel * cells, 1) if self.is_planar else (start + channel, channels)
+
+        own = self.channels, channel
+        x, x_step = first(self.x, math.prod(axis.size for axis in self.axes), *((1, 0) if self.shares_x else own))
+        dy, step = first(self.dy, self.cells, *own)
         taps = self._taps(patch)
         sums = Variables([typed(0, self.sums.dtype, lanes)] * len(taps))
         for flat, indices, mask, read in walk:
@@ -91,7 +95,7 @@ class CorrelationJob(NamedTuple):
                     axis.start(index) + n * axis.dilation
                     for axis, index, n in zip(self.axes, indices, tap, strict=True)
                 )
-                cell = x + ((d * self.axes[1].size + h) * self.axes[2].size + w) * step
+                cell = x + ((d * self.axes[1].size + h) * self.axes[2].size + w) * x_step
                 values.append(read(cell, w, below(d, self.axes[0].size) & below(h, self.axes[1].size)))
             sums.set([fma(value, factor, total) for value, total in zip(values, sums.get(), strict=True)])
         return sums.get()

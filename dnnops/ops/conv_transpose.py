@@ -96,17 +96,35 @@ class ConvTranspose(Conv):
         plan.choose(ways)
 
     def _slide(self, x: Tensor, y: Tensor, plan: Plan) -> None:
-        for filters, (target,), axes in self._parts([y]):
-            source, cropped = x, [axis.cropped() for axis in axes]
-            for place, (first, axis) in enumerate(cropped, 2):
-                source = source.narrow(place, first, axis.size)
-            if not (filters.size and source.size):
-                maps.apply(plan, contractions.Empty(self.arithmetic.formula, x.dtype.scalar(0)), target)
-                continue
-            build = functools.partial(
-                lower_depthwise, filters.select(2, 0), [axis for _, axis in cropped], self.arithmetic
+        """If the phases of a row fill it, they wait side by side, so that one pass writes it whole."""
+        stride, last, phases = self.axes[-1].stride, y.rank - 1, [phase for phase, _, _ in _phases(self.axes[-1])]
+        parts = [(filters, target, axes) for filters, (target,), axes in self._parts([y])]
+        while parts and (len(phases) < max(stride, 2) or not parts[0][0].size):
+            self._slide_phase(plan, x, *parts.pop(0))
+        whole, rest = divmod(y.shape[last], stride)
+        for row in (parts[first : first + stride] for first in range(0, len(parts), stride)):
+            start = row[phases.index(0)][1]
+            with plan.scope():
+                layout = Layout((last + 1, *y.layout.order))
+                lines = plan.scratch(y.dtype, [*start.shape, stride], layout)
+                for phase, (filters, _, (*axes, width)) in zip(phases, row, strict=True):
+                    axes.append(width._replace(out=start.shape[last]))
+                    self._slide_phase(plan, x, filters, lines.select(last + 1, phase), axes)
+                sides = start.view(lines.shape, [*start.strides, y.strides[last]]), lines
+                for first, cells, count in (0, whole, stride), (whole, 1, rest):
+                    maps.copy(plan, *(side.narrow(last, first, cells).narrow(last + 1, 0, count) for side in sides))
+
+    def _slide_phase(self, plan: Plan, x: Tensor, filters: Tensor, y: Tensor, axes: list[Axis]) -> None:
+        cropped = [axis.cropped() for axis in axes]
+        for place, (first, axis) in enumerate(cropped, 2):
+            x = x.narrow(place, first, axis.size)
+        if filters.size and x.size:
+            axes = [axis for _, axis in cropped]
+            windows.choose_layout(
+                plan, functools.partial(lower_depthwise, filters.select(2, 0), axes, self.arithmetic), x, y
             )
-            windows.choose_layout(plan, build, source, target)
+        else:
+            maps.apply(plan, contractions.Empty(self.arithmetic.formula, x.dtype.scalar(0)), y)
 
     def _parts(self, outputs: list[Tensor]) -> Iterator[tuple[Tensor, list[Tensor], list[Axis]]]:
         """Outputs that lie a stride apart take the same taps, so each such phase is a convolution with no stride."""
