@@ -31,6 +31,7 @@ from dnnops.planner.tensor import Tensor
 RUN = 4096  # elements of a row in one unit of work
 STREAMING_BYTES = 48 << 20  # a larger job leaves nothing useful in the caches
 WIDE = 2
+SHORT_ROW = 128  # elements
 JOINED_RUN = 1024
 
 
@@ -120,8 +121,12 @@ def _plan_joined(machine: Machine, job: MapJob, plan: Plan) -> None:
 
 
 def map_rows(task: Task, nest: Nest, formula: Any, operands: tuple[Operand, ...], rows: Rows) -> None:
+    is_short = rows.length <= SHORT_ROW if type(rows.channels) is Fixed else False
     for *outer, band, run in nest.indices(task):
-        for row in loop(band * rows.together, minimum((band + 1) * rows.together, rows.count)):
+        first, stop = band * rows.together, minimum((band + 1) * rows.together, rows.count)
+        for row in loop(first, where(is_short, stop, first)) if is_short is not False else ():
+            _Row(formula, operands, rows, [*outer, row]).run_short()
+        for row in loop(where(is_short, stop, first), stop):
             _Row(formula, operands, rows, [*outer, row]).run(run * RUN, minimum(run * RUN + RUN, rows.length))
     with when(rows.streams != 0):
         vector_emitter().fence()
@@ -161,6 +166,11 @@ class _Row:
             self._at(0, pixel).store(self._result(pixel, mask), mask)
         else:
             self._at(0, pixel).scatter(self.offsets[0], self._result(pixel, mask), mask)
+
+    def run_short(self) -> None:
+        """Finding a boundary for the stores would cost more than it saves."""
+        for pixel in loop(0, self.rows.length, self.pixels):
+            self._store(pixel, first_lanes(self.rows.length - pixel, self.rows.lanes))
 
     def run(self, first: Number, last: Number) -> None:
         lanes, start, done = self.rows.lanes, first, first

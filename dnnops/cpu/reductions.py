@@ -33,6 +33,7 @@ def _plan(machine: Machine, job: ReduceJob, vectors: int, plan: Plan) -> None:
     groups: int
     if job.along:
         groups, cached = ONE, segments * length * size
+        each *= 1.6 if segments > 1 and length % lanes else 1  # such segments share their cache lines with other rows
         unit = 25 * shape.sweeps * shape.states**0.5 + segments * (6 * passes + ceil_div(length, lanes) * each)
         ahead = (
             max(length, LEAST_AHEAD_BYTES // size) if segments == 1 or passes == 1 else abs(job.inputs[0].strides[-3])

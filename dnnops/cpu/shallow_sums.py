@@ -30,7 +30,7 @@ from dnnops.planner.tensor import Tensor
 
 MOST_TERMS = 160
 MOST_WEIGHT_BYTES = 64 << 10  # every tile reads them all
-MOST_UNROLLED = 12  # terms of a run, as three taps of an image have
+MOST_UNROLLED = 21  # terms of a run, as seven taps of an image have
 AHEAD = 24  # pixels
 MOST_PIXELS = 384  # in one unit of work
 
