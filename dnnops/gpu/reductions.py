@@ -18,6 +18,7 @@ RESIDENT_THREADS = 1024  # on a multiprocessor
 CACHED_BYTES = 270 << 10  # of rows in flight on a multiprocessor, from which a later sweep finds none of them cached
 AHEAD_BYTES = 3 << 20
 LINE_BYTES, SECTOR_BYTES = 128, 32
+LINE_COST = 105  # bytes that memory moves while the second cache takes one line
 
 
 class Way(NamedTuple):
@@ -111,4 +112,4 @@ def _cost(gpu: Gpu, job: ReduceJob, way: Way, rows: int, size: int, members: int
     # The second cache takes one line at a time, however little of it a warp's access covers.
     lines = x.nbytes / run * min(length * x.dtype.size / LINE_BYTES, 1) * (1 if job.output else 0.5)
     rounds = 2 if is_staged else batches * (1 if held else 0.3 + passes)
-    return estimate(gpu, rows * members, instructions, max(traffic, lines * LINE_BYTES), rounds)
+    return estimate(gpu, rows * members, instructions, max(traffic, lines * LINE_COST), rounds)
