@@ -80,17 +80,17 @@ def plan(machine: Machine, job: ContractJob, plan: Plan) -> None:
     # Without padding, a tile can step through channels that lie apart, if its rows share their cache lines.
     is_readable = not job.is_padded and job.x.dtype is job.accumulator and (job.x.strides[4] == 1 and job.taps > 1)
     job = job if is_readable and job.x.shape[4] == job.y.shape[4] else channels_last(plan, job, job.accumulator)
-    kernel = Microkernel.fitting(machine.target, job.accumulator, job.sizes[2])
-    panels = weight_panels(plan, job.weight, kernel.width, job.accumulator)
-    with_whole_vectors(plan, job, functools.partial(_launch, machine, plan, kernel, panels), or_planar=True)
+    _with_panels(machine, plan, job, job.weight)
 
 
 def plan_joined(machine: Machine, job: ContractJob, plan: Plan) -> None:
+    _with_panels(machine, plan, joined(plan, job), job.weight)
+
+
+def _with_panels(machine: Machine, plan: Plan, job: ContractJob, weight: Tensor) -> None:
     kernel = Microkernel.fitting(machine.target, job.accumulator, job.sizes[2])
-    panels = weight_panels(plan, job.weight, kernel.width, job.accumulator)
-    with_whole_vectors(
-        plan, joined(plan, job), functools.partial(_launch, machine, plan, kernel, panels), or_planar=True
-    )
+    panels = weight_panels(plan, weight, kernel.width, job.accumulator)
+    with_whole_vectors(plan, job, functools.partial(_launch, machine, plan, kernel, panels), or_planar=True)
 
 
 def joined(plan: Plan, job: ContractJob) -> ContractJob:
