@@ -205,6 +205,19 @@ def test_one_wild_cell_reaches_only_its_own_windows(place, special):
     place.check(expected, F.conv2d, *map(place.put, (x, weight, bias)), padding=1)
 
 
+@pytest.mark.parametrize("place", ["cpu"], indirect=True)
+@pytest.mark.parametrize("shape", [(2, 280, 9), (2, 280, 4, 5), (1, 140, 3, 4, 3)], ids=str)
+@pytest.mark.parametrize("weights_last", [False, True])
+def test_an_infinity_in_one_round_of_a_long_sum(place, shape, weights_last):
+    rank = len(shape) - 2
+    x, weight = scaled_inputs(Case(None, None, [shape, (140, shape[1] // 2, *[3] * rank)]), torch.float32)
+    x[0, 66].view(-1)[5] = torch.inf
+    if weights_last:
+        weight = weight.movedim(1, -1).contiguous().movedim(-1, 1)
+    expected = getattr(TF, f"conv{rank}d")(x.double(), weight.double(), padding=1, groups=2)
+    place.check(expected, getattr(F, f"conv{rank}d"), x, weight, padding=1, groups=2)
+
+
 @pytest.mark.parametrize(("padding", "expected"), [("same", [1, 10, 102, 20]), ("same_lower", [10, 102, 20, 200])])
 def test_transposed_same_crops_the_right_end(place, padding, expected):
     x, weight = place.put(torch.tensor([1.0, 2])), place.put(torch.tensor([[[1.0, 10, 100]]]))

@@ -28,6 +28,7 @@ def candidates(machine: Machine, job: ContractJob) -> Candidates:
     yield "vectors of pixels", functools.partial(pixel_panels.plan, machine, job)
     yield "vectors of pixels, for short sums", functools.partial(shallow_planes.plan, machine, job)
     yield "winograd", functools.partial(winograd.plan, machine, job)
+    yield "winograd, transforming filters as it goes", functools.partial(winograd.plan_unprepared, machine, job)
     yield "dot products", functools.partial(_plan_dots, machine, job)
     yield "rows of weights, unpacked", functools.partial(_plan_unpacked, machine, job)
 

@@ -105,6 +105,7 @@ def _launch(machine: Machine, plan: Plan, job: ContractJob, weight: Strided, tap
     vectors = pixels / flat.y.shape[4] * ceil_div(flat.y.shape[4], kernel.lanes)
     storing = vectors * filters * (2.5 + len(job.outputs) if flat.y.strides[4] == 1 else 4 * kernel.lanes)
     multiplying = 1.12 * kernel.cycles(filters, pixels) * (depth + 3 * rounds)
+    weight_bytes, has_short_runs = groups * depth * filters * dtype.size, taps_first and rounds > 1
     launch_nest(
         plan,
         machine,
@@ -119,7 +120,7 @@ def _launch(machine: Machine, plan: Plan, job: ContractJob, weight: Strided, tap
         (*buffers, table),
         kernel,
         cycles=groups * (multiplying + bands * gathering(job, kernel, rounds) + storing),
-        traffic=job.traffic + groups * blocks * depth * filters * dtype.size // 8,
+        traffic=job.traffic + blocks * weight_bytes // 8 + 3 * has_short_runs * weight_bytes,
     )
 
 
