@@ -114,6 +114,15 @@ def test_long_and_short_rows(place, shape, axis):
     place.check(expected, dnnops.layer_norm, place.put(x), axis=axis, return_stats=True)
 
 
+@pytest.mark.parametrize("place", ["cpu"], indirect=True)
+@pytest.mark.parametrize(("length", "gap"), [(3, 0), (3, 2), (21, 0), (48, 1)])
+def test_many_short_rows(place, length, gap):
+    x, weight = random(2, 151, length + gap)[:, 1:, gap:], random(length)
+    x[1, 70, 0] = torch.nan
+    place.check(x.double().softmax(2), dnnops.softmax, x, 2)
+    place.check(TF.rms_norm(x.double(), [length], weight.double(), 1e-6), F.rms_norm, x, [length], weight, 1e-6)
+
+
 @pytest.mark.parametrize("length", [4, 36, 100, 127, 129, 380, 511, 1024])
 def test_rows_of_each_size_class(place, length, monkeypatch):
     """A GPU thread holds its cells in a group for each bit of their count, and fetches a later block's rows."""

@@ -57,7 +57,7 @@ class CpuBackend:
     def __init__(self, threads: int, target: Target | None = None) -> None:
         self.machine = Machine(target or host(), threads, available_cores())
         self.grain = Grain(
-            4 * self.machine.cores, 1 << 15, min(self.machine.cores << 18, 8 << 20), True, self.machine.cores << 14
+            4 * self.machine.cores, 1 << 15, min(self.machine.cores << 18, 8 << 20), self.machine.cores << 14
         )
         self.identity = f"{self.machine.target} on {self.machine.cores} cores"
 

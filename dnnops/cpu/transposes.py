@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from dnnops.cpu.schedule import Machine, Nest, Task, launch_nest
 from dnnops.kernels import functions
-from dnnops.kernels.language import Number, Pointer, first_lanes, loop, minimum, shuffle, transposed, typed
+from dnnops.kernels.language import Number, Pointer, Value, first_lanes, loop, minimum, shuffle, transposed, typed
 from dnnops.kernels.signature import Strided
 from dnnops.planner.layout import ceil_div
 from dnnops.planner.maps import MapJob
@@ -75,17 +76,26 @@ def map_lines(
     lanes: int,
 ) -> None:
     """Both are [*outer, cell, line]. The output is dense if it `joins` the lines, and otherwise the source is."""
-    order = [n % lines * lanes + n // lines if joins else n % lanes * lines + n // lanes for n in range(lines * lanes)]
     for *outer, run in nest.indices(task):
         for first in loop(run * LINE_RUN, minimum(run * LINE_RUN + LINE_RUN, length), lanes):
 
             def places(tensor: Strided, is_dense: bool) -> list[tuple[Pointer, Number]]:
                 if is_dense:
-                    start, count = tensor.at(*outer) + first * lines, (length - first) * lines
-                    return [(start + n, first_lanes(count - n, lanes)) for n in range(0, lines * lanes, lanes)]
+                    return packed_places(tensor.at(*outer) + first * lines, length - first, lines, lanes)
                 return [(tensor.at(*outer, 0, n) + first, first_lanes(length - first, lanes)) for n in range(lines)]
 
-            vectors = [start.load(lanes, mask) for start, mask in places(source, not joins)]
-            for n, (start, mask) in enumerate(places(output, joins)):
-                result = formula(functions, shuffle(vectors, order[n * lanes :][:lanes]))
-                start.store(typed(result, start.dtype.compute, lanes), mask)
+            vectors = regrouped([start.load(lanes, mask) for start, mask in places(source, not joins)], joins=joins)
+            for (start, mask), vector in zip(places(output, joins), vectors, strict=True):
+                start.store(typed(formula(functions, vector), start.dtype.compute, lanes), mask)
+
+
+def packed_places(start: Pointer, cells: Number, lines: int, lanes: int) -> list[tuple[Pointer, Number]]:
+    """The vectors, with their masks, that hold the first `lanes` cells of lines which lie cell by cell."""
+    return [(start + n, first_lanes(cells * lines - n, lanes)) for n in range(0, lines * lanes, lanes)]
+
+
+def regrouped(vectors: Sequence[Value], *, joins: bool) -> list[Value]:
+    """From a vector for each line to the lines cell by cell, if it `joins` them; and otherwise back."""
+    lines, lanes = len(vectors), vectors[0].lanes
+    order = [n % lines * lanes + n // lines if joins else n % lanes * lines + n // lanes for n in range(lines * lanes)]
+    return [shuffle(vectors, order[first : first + lanes]) for first in range(0, lines * lanes, lanes)]

@@ -11,15 +11,12 @@ from dnnops.kernels.reduction import ReduceJob
 from dnnops.ops import references
 from dnnops.planner import maps
 from dnnops.planner.dtypes import DType
-from dnnops.planner.layout import Layout, ceil_div
+from dnnops.planner.layout import Layout
 from dnnops.planner.plan import Decline, Plan
-from dnnops.planner.tensor import Tensor
 
 # No running sum takes more than a few thousand terms, which keeps float32 accurate on rows of any length.
 LONGEST_ROW, LONGEST_COLUMN = 1 << 17, 1 << 11
 LEAST_PART = 1 << 12  # cells
-SHORT_ROW = 48
-TRANSPOSED_BYTES = 1 << 20
 
 
 def kept_shape(shape: Sequence[int], axes: Collection[int]) -> list[int]:
@@ -60,7 +57,6 @@ def _choose(plan: Plan, job: ReduceJob, axes: Collection[int]) -> None:
         "in one kernel": functools.partial(_in_one_kernel, job, axes),
         "in parts along the rows": functools.partial(_in_parts, job, axes, True),
         "in parts down the columns": functools.partial(_in_parts, job, axes, False),
-        "transpose short rows": functools.partial(_transposed, job, axes),
     }
     try:
         if job.combines:
@@ -144,27 +140,6 @@ def _in_parts(job: ReduceJob, axes: Sequence[int], along: bool, plan: Plan, *, i
                 constants = spread_out
             operands = (*(constants.select(0, n) for n in range(shape.constants)), *job.operands)
             maps.apply(plan, job.statistic, job.output, x, *operands)
-
-
-def _transposed(job: ReduceJob, axes: Sequence[int], plan: Plan) -> None:
-    """A short row fills little of a vector, and ends in a slow sum across its lanes. As columns, rows do neither."""
-    x = job.inputs[0]
-    if x.rank != 2 or list(axes) != [1] or len(job.inputs) > 1 or not plan.backend.grain.transposes_rows:
-        raise Decline("it is for a matrix's rows, on a CPU")
-    plan.require_size(x.shape[1] <= SHORT_ROW, "the rows are long")
-    rows = ceil_div(
-        x.shape[0], min(ceil_div(x.nbytes, TRANSPOSED_BYTES), max(ceil_div(x.nbytes, 6 * TRANSPOSED_BYTES), 32))
-    )
-    for first in range(0, x.shape[0] if x.shape[1] <= SHORT_ROW else 1, rows):
-        piece = job.mapped(functools.partial(Tensor.narrow, axis=0, start=first, length=min(rows, x.shape[0] - first)))
-        with plan.scope():
-            source = plan.scratch(x.dtype, piece.inputs[0].shape, Layout((1, 0)))
-            target = piece.output and plan.scratch(piece.output.dtype, source.shape, Layout((1, 0)))
-            maps.copy(plan, source, piece.inputs[0])
-            columns = piece._replace(inputs=(source,), output=target)
-            _in_one_kernel(columns.mapped(lambda tensor: tensor.permute([1, 0])), [0], plan)
-            if target:
-                maps.copy(plan, piece.output, target)
 
 
 def reference(xp: Any, statistic: Any, dtype: DType, x: Any, axes: Collection[int]) -> tuple[Any, tuple[Any, ...]]:

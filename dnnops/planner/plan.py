@@ -69,7 +69,6 @@ class Grain(NamedTuple):
     pieces: int  # enough to keep it busy
     row_cells: int  # the longest part of a row that it reduces in its fastest memory
     pass_bytes: int  # of scratch between two passes, so that the second finds it in a cache
-    transposes_rows: bool  # whether a reduction over short rows is worth transposing
     sums: int  # the results that a product needs to keep it busy
     run_bytes: int = 1  # that a row of attention's operands must be a multiple of, and aligned to
 
