@@ -14,7 +14,7 @@ from dnnops.kernels.language import Number, Pointer, Value, below, first_lanes, 
 from dnnops.planner.layout import ceil_div
 from dnnops.planner.plan import Candidates, Fixed, Plan
 
-AHEAD = 8  # pixels
+MOST_FETCHES = 4  # of x, for each output
 
 
 def candidates(machine: Machine, job: CorrelationJob) -> Candidates:
@@ -41,8 +41,25 @@ def correlate(task: Task, nest: Nest, job: CorrelationJob, step: Number, lanes: 
             job.store(part, patch, unit, list(map(lane_sum, totals)), True)
         else:
             real = first_lanes(job.channels - unit * lanes, lanes)
-            totals = job.correlate(sample, patch, unit * lanes, lanes, _by_pixel(job, bounds, real, lanes))
+            walk = _fetching(job, sample, (run + 1) * job.run, unit, lanes, _by_pixel(job, bounds, real, lanes))
+            totals = job.correlate(sample, patch, unit * lanes, lanes, walk)
             job.store(part, patch, unit * lanes, totals, real)
+
+
+def _fetching(
+    job: CorrelationJob, sample: Number, stop: Number, unit: Number, lanes: int, walk: Iterator[Output]
+) -> Iterator[Output]:
+    """A walk skips from pixel to pixel, which the hardware cannot follow. So it fetches its share of the next run."""
+    _, height, width = job.axes
+    spread, cells = height.stride * width.stride, math.prod(axis.size for axis in job.axes)
+    share = stop * job.channels + (unit * job.run + job.run - stop) * lanes
+    dy = job.dy + sample * job.cells * job.channels + share
+    x = job.x + (sample * cells + (height.extent - height.stride) * width.size) * job.channels + share * spread
+    for output in walk:
+        prefetch(dy + output.flat * lanes, level=2)
+        for vector in loop(0 if job.shares_x else minimum(spread, MOST_FETCHES)):
+            prefetch(x + (output.flat * spread + vector) * lanes, level=2)
+        yield output
 
 
 def _along_rows(job: CorrelationJob, bounds: tuple[Any, Number, Number], step: Number, lanes: int) -> Iterator[Output]:
@@ -70,11 +87,7 @@ def _by_pixel(job: CorrelationJob, bounds: tuple[Any, Number, Number], real: Num
 
             def read(cell: Pointer, column: Number, inside: Number) -> Value:
                 inside &= is_inner or below(column, width.size)
-                if job.shares_x:
-                    return cell.load(1, inside)
-                if is_inner:
-                    prefetch(cell + AHEAD * width.stride * job.channels)
-                return cell.load(lanes, real & inside)
+                return cell.load(1, inside) if job.shares_x else cell.load(lanes, real & inside)
 
             for column in loop(start, end):
                 yield Output(flat - first + column, (*row, column), real, read)
