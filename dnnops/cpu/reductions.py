@@ -16,6 +16,7 @@ from dnnops.planner.plan import Candidates, Fixed, Plan
 
 CACHE_BYTES = 768 << 10
 LEAST_AHEAD_BYTES = 2048
+AHEAD_SEGMENTS = 8
 
 
 def candidates(machine: Machine, job: ReduceJob) -> Candidates:
@@ -43,6 +44,8 @@ def _plan(machine: Machine, job: ReduceJob, vectors: int, plan: Plan) -> None:
         groups, cached = ceil_div(length, vectors * lanes), segments * max(vectors * lanes * size, LINE_BYTES)
         unit = 10 * shape.states * vectors + segments * max(vectors * each, 4 * passes)
         ahead = vectors * lanes if groups > 1 else segments * length
+        if passes == 1 and groups > 1 and segments >= 16 * AHEAD_SEGMENTS:  # a lone sweep has only itself to fetch for
+            ahead = AHEAD_SEGMENTS * job.inputs[0].strides[-2]
     traffic = job.traffic + job.inputs[0].nbytes * (passes - 1) * (cached > CACHE_BYTES)
     traffic *= 1 if job.along or groups == 1 else 1 + 1 / vectors  # short runs read memory poorly
     arguments = job.for_kernel(), segments, length, ahead, Fixed(lanes), Fixed(vectors * lanes)

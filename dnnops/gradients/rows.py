@@ -163,17 +163,20 @@ def _normalise(plan: Plan, problem: Normalise, into: Normalise, outputs: Tensors
     shares = _norm_shares.given(share, moments.centred, is_by_row)
     if not is_by_row and math.prod(shape[axis] for axis in uniform) >= LEAST_UNIFORM_CELLS:
         parts = [plan.scratch(compute, kept_shape(shape, uniform), Layout(problem.rows.layout.order)) for _ in range(2)]
-        add_up_several(plan, parts, _norm_terms, operands)
+
+        def by_channel(tensors: Tensors) -> list[Tensor]:
+            """Written out so, a group's values let the channels of all groups make one long row."""
+            return [maps.converted(plan, tensor.broadcast(parts[0].shape), parts[0].layout) for tensor in tensors]
+
+        spread = by_channel(constants)
+        add_up_several(plan, parts, _norm_terms, (problem.rows, dy, *spread))
         for gradient, part in zip(affine, parts, strict=True):
             if gradient:
                 add_up(plan, gradient, maps.Copy(), part)
         if wanted(into.x):
             totals = [plan.scratch(compute, constants[0].shape) for _ in parts]
             add_up_several(plan, totals, _weighted, (*parts, *weight))
-            by_channel = [
-                maps.converted(plan, t.broadcast(parts[0].shape), parts[0].layout) for t in (*totals, *constants)
-            ]
-            maps.apply(plan, shares, into.rows, problem.rows, *by_channel[:2], dy, *by_channel[2:], *weight)
+            maps.apply(plan, shares, into.rows, problem.rows, *by_channel(totals), dy, *spread, *weight)
     else:
         if wanted(into.x):
             folded = Folded(("sum", "sum"), _unweighted if is_by_row else _norm_terms, shares)
