@@ -5,6 +5,7 @@ import tempfile
 import pytest
 import torch
 
+from dnnops.cpu.backend import CpuBackend
 from tests import places
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -16,6 +17,12 @@ def pytest_configure(config):
         os.environ["DNNOPS_CACHE_DIR"] = directory.name
         config.add_cleanup(directory.cleanup)
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def no_standby_kernels(monkeypatch):
+    """Only the kernels that run are compiled. Tests that start a process of their own compile the standby ones too."""
+    monkeypatch.setattr(CpuBackend, "precompile", lambda self, plan: None)
 
 
 @pytest.fixture(params=places.NAMES)

@@ -119,7 +119,6 @@ def enter(name, monkeypatch):
         monkeypatch.setattr(calls, "backend_for", lambda device: simulator.BACKEND)
         for library in TorchTensors, NumpyArrays:
             monkeypatch.setattr(library, "describe", with_skew(library.describe))
-    monkeypatch.setattr(type(calls.backend_for(calls.HOST)), "precompile", lambda self, plan: None)
     store.runners.clear()
     monkeypatch.setattr(running, "thread_scratch", lambda size: np.full(size, 0xFF, np.uint8))
     monkeypatch.setattr(TorchTensors, "allocator", poisoned(TorchTensors.allocator))

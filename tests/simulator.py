@@ -55,7 +55,7 @@ FUNCTIONS = {
     "lg2": np.log2,
     "popc": np.bitwise_count,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "fma": lambda a, b, c: a.astype(np.longdouble) * b + c,
+    "fma": lambda a, b, c: a.astype(np.float64 if a.dtype == np.float32 else np.longdouble) * b + c,
     "mul": lambda a, b: a.astype(np.uint64) * b >> 32,
 }
 

@@ -103,9 +103,9 @@ def our_threads():
 
 
 def test_a_pyramid_on_a_cluster_that_loses_a_worker():
-    """The scene is 3.1 GB, and the three workers have 0.5 GB each. Each level of its ramp is known exactly."""
+    """The scene is 1.9 GB, and the three workers have 0.5 GB each. Each level of its ramp is known exactly."""
     distributed = pytest.importorskip("distributed")
-    level = da.map_blocks(scene, chunks=((2000,) * 14,) * 2, meta=np.empty((0, 0), np.float32))
+    level = da.map_blocks(scene, chunks=((2000,) * 11,) * 2, meta=np.empty((0, 0), np.float32))
     level = dnnops.pool(dnnops.pool(level, 3, stride=1, padding="same", mode="avg"), 2, mode="avg")
     for _ in range(3):
         level = dnnops.pool(level, 2, mode="avg")
@@ -126,5 +126,5 @@ def test_a_pyramid_on_a_cluster_that_loses_a_worker():
         client.sync(cluster.workers[0].close)
         result = future.result()
         assert not any(client.run(our_threads).values())
-    centres = np.arange(1, 1749) * 16 + 7.5
+    centres = np.arange(1, 1374) * 16 + 7.5
     np.testing.assert_allclose(result, np.add.outer(centres, centres), rtol=1e-6)

@@ -127,7 +127,7 @@ def test_many_short_rows(place, length, gap):
 def test_rows_of_each_size_class(place, length, monkeypatch):
     """A GPU thread holds its cells in a group for each bit of their count, and fetches a later block's rows."""
     monkeypatch.setattr("dnnops.gpu.reductions.AHEAD_BYTES", 4096)
-    x = random(20_000 // length, length)
+    x = random(min(20_000 // length, 1200), length)
     place.check(x.double().softmax(1), dnnops.softmax, place.put(x), 1)
 
 

@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 
-from dnnops.cpu.backend import CpuBackend
 from dnnops.planner.dtypes import BY_NAME
 from tests.onnx_nodes import NODES, LeftOut
 
@@ -41,8 +40,7 @@ def run(case):
         np.testing.assert_allclose(result.astype(float), wanted.astype(float), rtol=tolerance, atol=case.atol)
 
 
-def test_node_cases(monkeypatch):
-    monkeypatch.setattr(CpuBackend, "precompile", lambda self, plan: None)
+def test_node_cases():
     with warnings.catch_warnings(action="ignore"):
         cases = [
             case for case in collect_testcases() if len(case.model.graph.node) == 1 and "_expanded" not in case.name
