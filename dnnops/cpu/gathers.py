@@ -72,7 +72,9 @@ def blend_rows(
                 mask, total = first_lanes(stop - first, lanes), Variables([typed(0, dtype, lanes)])
                 prefetch(target + (first + RUN // 2), write=True)
                 for cell, weight in hoisted or taps_of(axes, [place]):
-                    value = (plane + cell * inner + first).load(lanes, mask)
+                    source = plane + cell * inner + first
+                    prefetch(source + RUN // 4)
+                    value = source.load(lanes, mask)
                     total.set([value if weight is None else add_tap(total.get()[0], value, weight)])
                 store_sum(target + first, total.get()[0], mask)
 

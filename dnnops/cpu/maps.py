@@ -7,7 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 from dnnops.cpu import transposes
-from dnnops.cpu.schedule import Machine, Nest, Task, launch_nest, vector_emitter
+from dnnops.cpu.schedule import Machine, Nest, Task, launch_nest, prefetch, vector_emitter
 from dnnops.kernels import functions
 from dnnops.kernels.language import (
     Number,
@@ -33,6 +33,7 @@ STREAMING_BYTES = 48 << 20  # a larger job leaves nothing useful in the caches
 WIDE = 2
 SHORT_ROW = 128  # elements
 JOINED_RUN = 1024
+ROWS_AHEAD = 8
 
 
 class Operand(NamedTuple):
@@ -170,6 +171,10 @@ class _Row:
     def run_short(self) -> None:
         """Finding a boundary for the stores would cost more than it saves."""
         for pixel in loop(0, self.rows.length, self.pixels):
+            # The processor is poor at fetching ahead of masked loads, and of rows that lie apart.
+            for place, operand in enumerate(self.operands):
+                if operand.access == "dense" and isinstance(cell := self._at(place, pixel), Pointer):
+                    prefetch(cell + ROWS_AHEAD * operand.rows.strides[-1], write=place == 0)
             self._store(pixel, first_lanes(self.rows.length - pixel, self.rows.lanes))
 
     def run(self, first: Number, last: Number) -> None:

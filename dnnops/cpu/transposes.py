@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dnnops.cpu.schedule import Machine, Nest, Task, launch_nest
+from dnnops.cpu.schedule import Machine, Nest, Task, launch_nest, prefetch
 from dnnops.kernels import functions
 from dnnops.kernels.language import Number, Pointer, Value, first_lanes, loop, minimum, shuffle, transposed, typed
 from dnnops.kernels.signature import Strided
@@ -16,6 +16,7 @@ from dnnops.planner.plan import Decline, Fixed, Plan
 
 MOST_LINES = 4
 TILE_RUN = 256  # columns in one unit of work, whose rows all stay in the cache together
+CELLS_AHEAD = 512  # masked loads get little help from the processor's own prefetcher
 LINE_RUN = 4096
 
 
@@ -84,8 +85,12 @@ def map_lines(
                     return packed_places(tensor.at(*outer) + first * lines, length - first, lines, lanes)
                 return [(tensor.at(*outer, 0, n) + first, first_lanes(length - first, lanes)) for n in range(lines)]
 
-            vectors = regrouped([start.load(lanes, mask) for start, mask in places(source, not joins)], joins=joins)
+            sources = places(source, not joins)
+            for start, _ in sources:
+                prefetch(start + CELLS_AHEAD)
+            vectors = regrouped([start.load(lanes, mask) for start, mask in sources], joins=joins)
             for (start, mask), vector in zip(places(output, joins), vectors, strict=True):
+                prefetch(start + CELLS_AHEAD, write=True)
                 start.store(typed(formula(functions, vector), start.dtype.compute, lanes), mask)
 
 
