@@ -101,7 +101,7 @@ def main():
     cases = [(suite, case) for suite, case in report.cases(arguments) if report.wanted(arguments, case)]
     try:
         meter = team["floor"]
-        rate = meter.ask("peak") / min(meter.ask() for _ in range(5))
+        rate = meter.ask("peak") / min(meter.ask() for _ in range(200))  # a shared host has slow spells
         rows = [row for suite, case in cases for row in race(team, suite, case, arguments.rounds, rate)]
     finally:
         for runner in team.values():
