@@ -103,8 +103,8 @@ def test_importing_loads_no_compiler_or_framework():
 @pytest.mark.parametrize(
     ("processor", "features", "selection"),
     [
-        ("haswell", "+avx2,+fma,+f16c", "not (test_sizes or other_layouts)"),
-        ("generic", "", "every_dtype and float16 or test_arm_options"),
+        ("haswell", "+avx2,+fma,+f16c", "cpu and not (test_sizes or other_layouts) or sum_of_millions"),
+        ("generic", "", "cpu and (every_dtype and float16 or test_arm_options)"),
     ],
     ids=["avx2", "sse2"],
 )
@@ -116,7 +116,7 @@ def test_narrower_vectors(processor, features, selection):
         "-qx",
         *files,
         "-k",
-        f"cpu and ({selection})",
+        selection,
         NUMBA_CPU_NAME=processor,
         NUMBA_CPU_FEATURES=features,
     )

@@ -56,9 +56,8 @@ class CpuBackend:
 
     def __init__(self, threads: int, target: Target | None = None) -> None:
         self.machine = Machine(target or host(), threads, available_cores())
-        self.grain = Grain(
-            4 * self.machine.cores, 1 << 15, min(self.machine.cores << 18, 8 << 20), self.machine.cores << 14
-        )
+        cores, longest_row = self.machine.cores, reductions.longest_row(self.machine.target)
+        self.grain = Grain(4 * cores, longest_row // 4, min(cores << 18, 8 << 20), cores << 14, longest_row)
         self.identity = f"{self.machine.target} on {self.machine.cores} cores"
 
     def candidates(self, job: Any) -> Candidates:

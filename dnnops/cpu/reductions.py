@@ -8,9 +8,11 @@ import math
 from dnnops.cpu import short_rows
 from dnnops.cpu.row_walks import Along, Down
 from dnnops.cpu.schedule import LINE_BYTES, Machine, Nest, Task, launch_nest
+from dnnops.cpu.target import Target
 from dnnops.kernels.geometry import ONE
 from dnnops.kernels.language import Number
-from dnnops.kernels.reduction import ReduceJob
+from dnnops.kernels.reduction import MOST_TERMS, ReduceJob
+from dnnops.planner.dtypes import float32
 from dnnops.planner.layout import ceil_div
 from dnnops.planner.plan import Candidates, Fixed, Plan
 
@@ -19,13 +21,22 @@ LEAST_AHEAD_BYTES = 2048
 AHEAD_SEGMENTS = 8
 
 
+def _vectors(target: Target) -> int:
+    return target.registers // 8
+
+
+def longest_row(target: Target) -> int:
+    """Each lane has a running sum of its own, so narrower vectors take shorter rows."""
+    return MOST_TERMS * _vectors(target) * target.lanes(float32)
+
+
 def candidates(machine: Machine, job: ReduceJob) -> Candidates:
     if job.along:
-        yield "reduce along rows", functools.partial(_plan, machine, job, machine.target.registers // 8)
+        yield "reduce along rows", functools.partial(_plan, machine, job, _vectors(machine.target))
         yield "reduce short rows as columns", functools.partial(short_rows.plan, machine, job)
     else:
         yield "reduce a vector of columns", functools.partial(_plan, machine, job, 1)
-        yield "reduce several vectors of columns", functools.partial(_plan, machine, job, machine.target.registers // 8)
+        yield "reduce several vectors of columns", functools.partial(_plan, machine, job, _vectors(machine.target))
 
 
 def _plan(machine: Machine, job: ReduceJob, vectors: int, plan: Plan) -> None:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from dnnops.planner.tensor import Tensor
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def channels_first(x: Tensor, rank: int) -> str:
@@ -17,7 +15,7 @@ def channels_first(x: Tensor, rank: int) -> str:
     return "NC"[rank - x.rank :] + "DHW"[-rank:]
 
 
-def named(name: str, rank: int) -> Callable[[Function], Function]:
+def named[Function: Callable[..., Any]](name: str, rank: int) -> Callable[[Function], Function]:
     def rename(function: Function) -> Function:
         function.__name__ = function.__qualname__ = f"{name}{rank}d"
         function.__module__ = "dnnops.functional"

@@ -29,7 +29,7 @@ class Gpu(NamedTuple):
 
     @property
     def grain(self) -> Grain:
-        return Grain(16 * self.processors, BLOCK * HELD_CELLS, 12 << 20, self.processors << 14, ALIGNMENT)
+        return Grain(16 * self.processors, BLOCK * HELD_CELLS, 12 << 20, self.processors << 14, 1 << 17, ALIGNMENT)
 
 
 class Launch(NamedTuple):

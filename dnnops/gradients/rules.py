@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from dnnops.kernels.formulas import formula
 from dnnops.kernels.language import Number
@@ -17,7 +17,6 @@ from dnnops.planner.problem import Problem
 from dnnops.planner.tensor import Tensor
 
 ABSENT = -(1 << 30)  # the slot of an array that was not saved, or of a gradient that is not wanted
-Lower = TypeVar("Lower", bound=Callable[..., None])
 
 
 class Rule(NamedTuple):
@@ -36,7 +35,7 @@ class Rule(NamedTuple):
 RULES: dict[type, Rule] = {}
 
 
-def rule(
+def rule[Lower: Callable[..., None]](
     *kinds: type,
     reads_inputs: Callable[[Any], bool] = lambda problem: True,
     read_outputs: Callable[[Any], Collection[int]] = lambda problem: (),

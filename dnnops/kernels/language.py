@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from dnnops.planner.dtypes import DType, boolean
 
-Number: TypeAlias = Any  # a Python number where it is known at compile time, else a Value
+type Number = Any  # a Python number where it is known at compile time, else a Value
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 

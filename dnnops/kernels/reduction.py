@@ -15,6 +15,8 @@ from dnnops.planner.dtypes import DType
 from dnnops.planner.plan import map_leaves
 from dnnops.planner.tensor import Tensor
 
+MOST_TERMS = 1 << 11  # in one running sum, which keeps float32 accurate on rows of any length
+
 
 class Operand(NamedTuple):
     """A tensor as a kernel sees it. Its last axis is contiguous if `dense`, and otherwise repeats one value."""

@@ -7,15 +7,13 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from dnnops.kernels.reduction import ReduceJob
+from dnnops.kernels.reduction import MOST_TERMS, ReduceJob
 from dnnops.ops import references
 from dnnops.planner import maps
 from dnnops.planner.dtypes import DType
 from dnnops.planner.layout import Layout
 from dnnops.planner.plan import Decline, Plan
 
-# No running sum takes more than a few thousand terms, which keeps float32 accurate on rows of any length.
-LONGEST_ROW, LONGEST_COLUMN = 1 << 17, 1 << 11
 LEAST_PART = 1 << 12  # cells
 
 
@@ -75,9 +73,9 @@ def _in_one_kernel(job: ReduceJob, axes: Collection[int], plan: Plan) -> None:
     last, segments = len(shape) - 1, [axis for axis in axes if axis != len(shape) - 1]
     if len(segments) > 1:
         raise Decline("the reduced axes are too scattered")
-    longest = LONGEST_ROW if last in axes else LONGEST_COLUMN
+    longest = plan.backend.grain.longest_row if last in axes else MOST_TERMS
     is_short = math.prod(shape[axis] for axis in axes) <= longest and all(
-        shape[axis] <= LONGEST_COLUMN for axis in segments
+        shape[axis] <= MOST_TERMS for axis in segments
     )
     plan.require_size(is_short, "one running sum would be too long to stay accurate")
     outer = [axis for axis in range(last) if axis not in axes]

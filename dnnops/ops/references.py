@@ -42,7 +42,7 @@ def read(xp: Any, x: Any, place: int, cells: np.ndarray, fill: Any) -> Any:
 def real_taps(axis: Axis) -> Iterator[np.ndarray]:
     """Each window's first real cell, then each window's second, and so on. A window with no more gives -1."""
     first, count = np.array([axis.span(index) for index in range(axis.out)], np.int64).reshape(-1, 2).T
-    for tap in range(max(count.max(initial=0), 1)):
+    for tap in range(count.max(initial=1)):
         yield np.where(tap < count, first + tap * axis.dilation, -1)
 
 

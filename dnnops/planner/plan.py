@@ -70,6 +70,7 @@ class Grain(NamedTuple):
     row_cells: int  # the longest part of a row that it reduces in its fastest memory
     pass_bytes: int  # of scratch between two passes, so that the second finds it in a cache
     sums: int  # the results that a product needs to keep it busy
+    longest_row: int  # cells that it reduces in one go, given how many running sums share them
     run_bytes: int = 1  # that a row of attention's operands must be a multiple of, and aligned to
 
 
